@@ -124,8 +124,8 @@ DELTARELAY_DEVICE void cumulative_log2_decay(Real (&sums)[2], float (&x)[2], con
   cumulative_sum(sums);
 }
 
-/// KDA divides by a block's decay where its base-2 logarithm is no less than this in any channel. float32 then has 46 bits
-/// of range left for the inputs.
+/// KDA divides by a block's decay where its base-2 logarithm is no less than this in any channel. float32 then has 46
+/// bits of range left for the inputs.
 inline constexpr float kMildLog2Decay = -80;
 
 /// The type in which KDA multiplies the pairs within a chunk. It needs float32's range.

@@ -21,62 +21,82 @@ struct StepExchange {
   float log2_decay[kTileBlocks][kBlock];
 };
 
-template <class E, bool kQueries>
+/// 16 channels of a warp's tokens. A step turns `q` into Q+ and `k` into K+, and sets `exit_keys` to Ke.
+template <class E>
+struct StepBlock {
+  Operand<E> q;
+  Operand<E> k;
+  Operand<E> exit_keys;
+  Block log2_decay;
+};
+
+/// Without `kPairs` it gives only the tiles and the norms.
+template <class E, bool kQueries, bool kPairs = true>
 class ChannelDecayProducts {
  public:
   DELTARELAY_DEVICE explicit ChannelDecayProducts(int block) : block_(block) {}
 
-  /// Adds 16 channels, and turns `q` into Q+, `k` into K+ and `exit_keys` into Ke. Successive steps alternate between two
-  /// exchanges.
-  template <class Barrier>
-  DELTARELAY_DEVICE void add_step(Operand<E>& q, Operand<E>& k, Operand<E>& exit_keys, const Block& log2_decay,
-                                  StepExchange<E>& exchange, Barrier sync) {
-    Block queries = widen(q);
-    Block keys = widen(k);
-    add_row_products(key_squares_, keys, keys);
-    if (kQueries) add_row_products(query_squares_, queries, queries);
-    if (kQueries) add_row_products(diagonal_, queries, keys);
-
-    // The block's decay comes from sums, not products: the state meets it in every chunk, and a bias would add up.
-    Block sums = log2_decay;
-    const Block totals = sum_down_rows(sums);
-    const float steepest = fminf(fminf(totals[0], totals[1]), fminf(totals[4], totals[5]));
-    const Block total_decay = exp2_approx(totals);
-    Block leaving;
-    if (__ballot_sync(kAllLanes, steepest < kMildLog2Decay) == 0) {
-      const Block prefix = exp2_approx(sums);
-      leaving = keys * exp2_approx(sums * -1.0F);
-      keys = keys * prefix;
-      queries = queries * prefix;
-      add_pairs(kOwn, queries, keys, round_to<Pair>(leaving));
-      leaving = leaving * total_decay;
-    } else {
-      add_steep_block(queries, keys, leaving, log2_decay);
-    }
-    if (block_ < kOwn) exchange.keys[block_][lane_index()] = round_to<Pair>(leaving);
-    if (lane_index() < 4) {
+  /// Adds `kCount` blocks of channels, side by side so that each hides the other's latencies. Each has an exchange, and
+  /// successive steps alternate between two sets of them.
+  template <int kCount, class Barrier>
+  DELTARELAY_DEVICE void add_step(StepBlock<E> (&blocks)[kCount], StepExchange<E>* exchanges, Barrier sync) {
+    const auto for_each = [](auto visit) {
       DELTARELAY_UNROLL
-      for (int e = 0; e < 8; e += 4) {
-        *reinterpret_cast<float2*>(exchange.log2_decay[block_] + block_column(e)) = {totals[e], totals[e + 1]};
-        *reinterpret_cast<float2*>(exchange.decay[block_] + block_column(e)) = {total_decay[e], total_decay[e + 1]};
-      }
+      for (int i = 0; i < kCount; ++i) visit(i);
+    };
+    Block queries[kCount];
+    Block keys[kCount];
+    Block leaving[kCount];
+    Block sums[kCount];
+    Block totals[kCount];
+    float steepest = 0;
+    for_each([&](int i) {
+      queries[i] = widen(blocks[i].q);
+      keys[i] = widen(blocks[i].k);
+      add_row_products(key_squares_, keys[i], keys[i]);
+      if (kQueries) add_row_products(query_squares_, queries[i], queries[i]);
+      if (kQueries && kPairs) add_row_products(diagonal_, queries[i], keys[i]);
+      // The block's decay comes from sums, not products: the state meets it in every chunk, and a bias would add up.
+      sums[i] = blocks[i].log2_decay;
+      totals[i] = sum_down_rows(sums[i]);
+      steepest = fminf(steepest, fminf(fminf(totals[i][0], totals[i][1]), fminf(totals[i][4], totals[i][5])));
+    });
+    for_each([&](int i) { publish_totals(exchanges[i], totals[i]); });
+    if (__ballot_sync(kAllLanes, steepest < kMildLog2Decay) == 0) {
+      for_each([&](int i) {
+        const Block prefix = exp2_approx(sums[i]);
+        leaving[i] = keys[i] * exp2_approx(sums[i] * -1.0F);
+        keys[i] = keys[i] * prefix;
+        queries[i] = queries[i] * prefix;
+        add_pairs(kOwn, queries[i], keys[i], round_to<Pair>(leaving[i]));
+        leaving[i] = leaving[i] * exp2_approx(totals[i]);
+      });
+    } else {
+      for_each([&](int i) { add_steep_block(queries[i], keys[i], leaving[i], blocks[i].log2_decay); });
     }
+    if (kPairs && block_ < kOwn)
+      for_each([&](int i) { exchanges[i].keys[block_][lane_index()] = round_to<Pair>(leaving[i]); });
     sync();
 
     DELTARELAY_UNROLL
     for (int other = kTileBlocks - 1; other >= 0; --other) {
-      const Block decay = column_values(exchange.decay[other]);
+      Block decay[kCount];
+      for_each([&](int i) { decay[i] = column_values(exchanges[i].decay[other]); });
       if (other > block_) {
-        leaving = leaving * decay;
+        for_each([&](int i) { leaving[i] = leaving[i] * decay[i]; });
       } else if (other < block_ && other < kOwn) {
-        add_pairs(other, queries, keys, exchange.keys[other][lane_index()]);
-        keys = keys * decay;
-        queries = queries * decay;
+        for_each([&](int i) {
+          add_pairs(other, queries[i], keys[i], exchanges[i].keys[other][lane_index()]);
+          keys[i] = keys[i] * decay[i];
+          queries[i] = queries[i] * decay[i];
+        });
       }
     }
-    k = round_to<E>(keys);
-    q = round_to<E>(queries);
-    exit_keys = round_to<E>(leaving);
+    for_each([&](int i) {
+      blocks[i].k = round_to<E>(keys[i]);
+      blocks[i].q = round_to<E>(queries[i]);
+      blocks[i].exit_keys = round_to<E>(leaving[i]);
+    });
   }
 
   /// The decay over the whole chunk of the step's channel `lane_index() % 16`.
@@ -126,7 +146,18 @@ class ChannelDecayProducts {
     return totals;
   }
 
+  DELTARELAY_DEVICE void publish_totals(StepExchange<E>& exchange, const Block& totals) const {
+    const Block decay = exp2_approx(totals);
+    if (lane_index() >= 4) return;
+    DELTARELAY_UNROLL
+    for (int e = 0; e < 8; e += 4) {
+      *reinterpret_cast<float2*>(exchange.log2_decay[block_] + block_column(e)) = {totals[e], totals[e + 1]};
+      *reinterpret_cast<float2*>(exchange.decay[block_] + block_column(e)) = {decay[e], decay[e + 1]};
+    }
+  }
+
   DELTARELAY_DEVICE void add_pairs(int b, const Block& queries, const Block& keys, const Operand<Pair>& earlier) {
+    if (!kPairs) return;
     multiply_add(key_key_[b], round_to<Pair>(keys), earlier);
     if (kQueries) multiply_add(query_key_[b], round_to<Pair>(queries), earlier);
   }
@@ -136,6 +167,7 @@ class ChannelDecayProducts {
   template <class Predicate>
   DELTARELAY_DEVICE void add_octets(const Operand<Pair>& q, const Operand<Pair>& k, int rows, int columns,
                                     Predicate keep) {
+    if (!kPairs) return;
     const Operand<Pair>& lower = kQueries ? q : k;
     float products[4] = {};
     multiply_half<Pair>(products, {k.pair[rows], lower.pair[rows], k.pair[2 + rows], lower.pair[2 + rows]}, k, columns);
@@ -188,8 +220,8 @@ class ChannelDecayProducts {
   Strip query_key_ = {};
 };
 
-/// Rows 16 `block` on of -A and P, from the products of q and k as they came. `columns(b)` is all that multiplies block b
-/// of both, beside the factors of their rows.
+/// Rows 16 `block` on of -A and P, from the products of q and k as they came. `columns(b)` is all that multiplies block
+/// b of both, beside the factors of their rows.
 template <class Columns>
 DELTARELAY_DEVICE void scale_and_mask(Strip& key_key, Strip& query_key, int block, const RowValues& query_factors,
                                       const RowValues& key_factors, Columns columns) {

@@ -1,4 +1,5 @@
-// Reads g and writes its gradient, through the gate, for a warp that holds 16 channels as rows and 64 tokens as columns.
+// Reads g and writes its gradient, through the gate, for a warp that holds 16 channels as rows and 64 tokens as
+// columns.
 #pragma once
 
 #include "cuda/delta_rule/activations.cuh"

@@ -59,8 +59,8 @@ struct ChannelGradients {
   Strip exit_key;
 };
 
-/// Adds the pairs of tokens within one block, for any decay. `gate` gathers what each token adds to the gradient of G, from the
-/// rounded operands: then what a pair adds at its later token cancels what it takes at its earlier one.
+/// Adds the pairs of tokens within one block, for any decay. `gate` gathers what each token adds to the gradient of G,
+/// from the rounded operands: then what a pair adds at its later token cancels what it takes at its earlier one.
 template <class E>
 DELTARELAY_DEVICE void add_block_pairs(Block& dq, Block& dk, Block& gate, const Block& q, const Block& k,
                                        const Block& decay, const ProductGradients<E>& products, int b) {

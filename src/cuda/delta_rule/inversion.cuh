@@ -86,8 +86,8 @@ DELTARELAY_DEVICE void invert(Strip& rows, int block, const float* beta, Inversi
   }
 }
 
-/// Turns (N W)^T into U^T = (W + diag(beta) N W)^T, where W is diag(beta) R as it was rounded. With the same W in both terms
-/// its rounding passes through T, which damps it.
+/// Turns (N W)^T into U^T = (W + diag(beta) N W)^T, where W is diag(beta) R as it was rounded. With the same W in both
+/// terms its rounding passes through T, which damps it.
 template <class E>
 DELTARELAY_DEVICE void to_update(Strip& strip, const OperandStrip<E>& weighted, const float* beta) {
   for_each_block([&](int b) { strip[b] = strip[b] * column_values(beta + b * kBlock) + widen(weighted[b]); });

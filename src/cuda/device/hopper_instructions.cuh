@@ -22,14 +22,16 @@ struct alignas(8) PhaseBarrier {
   }
   /// Waits for the end of phase number `phase`, which is the current one or the one before. Phase -1 has ended.
   DELTARELAY_DEVICE void wait(int phase) {
+    // Without a time limit of its own (in nanoseconds) a try returns so soon that waiting warps crowd out working ones.
     int ended = 0;
     for ([[maybe_unused]] int tries = 0; ended == 0; ++tries) {
-      asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.s32 %0, 1, 0, p;}"
-                   : "=r"(ended)
-                   : "r"(shared_address(this)), "r"(phase & 1)
-                   : "memory");
+      asm volatile(
+          "{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2, 1000000; selp.s32 %0, 1, 0, p;}"
+          : "=r"(ended)
+          : "r"(shared_address(this)), "r"(phase & 1)
+          : "memory");
 #ifdef DELTARELAY_BOUNDED_WAITS
-      if (tries > 1 << 12) return;
+      if (tries > 1 << 10) return;
 #endif
     }
   }
@@ -89,6 +91,8 @@ DELTARELAY_DEVICE void store_bytes_async(void* destination, const void* source, 
 DELTARELAY_DEVICE void prefetch_bytes(const void* source, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
 }
+
+DELTARELAY_DEVICE void prefetch_sector(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
 
 DELTARELAY_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 

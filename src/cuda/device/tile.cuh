@@ -144,9 +144,9 @@ DELTARELAY_DEVICE void round_strip(OperandStrip<E>& operands, const Strip& strip
   for_each_block([&](int b) { operands[b] = round_to<E>(strip[b]); });
 }
 
-/// Whether the backward recurrence multiplies some values as a sum of two operands. Where keys span few directions, nothing
-/// forgets the others: dS' grows in them until its rounding to bfloat16 swamps Ke dS', and what a summary's dV rounds
-/// into them stays in the state for good.
+/// Whether the backward recurrence multiplies some values as a sum of two operands. Where keys span few directions,
+/// nothing forgets the others: dS' grows in them until its rounding to bfloat16 swamps Ke dS', and what a summary's dV
+/// rounds into them stays in the state for good.
 template <class E>
 inline constexpr bool kSplitsGradient = std::is_same_v<E, Bfloat16>;
 

@@ -82,7 +82,7 @@ struct ScanTask {
 /// Runs a `Scan` over this block's pieces. It has kFlow, and
 ///   panels(task)                the number of tiles in a chunk,
 ///   panel(task, piece, i)       where tile i of each comes from,
-///   step(task, chunk, stream, scalars, staging, state, offset)
+///   step(task, piece, chunk, stream, scalars, staging, state, offset)
 template <class Scan, class E, int kKeyTiles>
 DELTARELAY_DEVICE void run_scan(const ScanArguments& arguments) {
   constexpr Flow kFlow = Scan::kFlow;

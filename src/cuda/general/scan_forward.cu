@@ -8,7 +8,7 @@ template <class E, int kKeyTiles>
 struct ForwardScan {
   static constexpr Flow kFlow = Flow::forward;
 
-  // A chunk's tiles: (K+, Q+) for each key tile, V or dO, N, P, and Ke for each key tile.
+  // A chunk's tiles: (K+, Q+) for each key tile, then V, N, P or in a summary N, P, dO; then Ke for each.
   DELTARELAY_DEVICE static int panels(const ScanTask& task) { return 3 * task.key_tiles + 3; }
 
   DELTARELAY_DEVICE static Panel<E> panel(const ScanTask& task, const Piece& piece, int i) {

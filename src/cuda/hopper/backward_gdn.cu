@@ -109,8 +109,8 @@ class HeadDecayRule {
     return written;
   }
 
-  /// Completes `query` and `key`, and leaves each token's sums over this warpgroup's channels. The diagonal stays out of
-  /// the gate's sum, where it would only cancel.
+  /// Completes `query` and `key`, and leaves each token's sums over this warpgroup's channels. The diagonal stays out
+  /// of the gate's sum, where it would only cancel.
   DELTARELAY_DEVICE void add_diagonal_and_sum(Strip& query, Strip& key, const Strip& exit_key, const RowValues& written,
                                               HeadSums& sums, unsigned turn) const {
     Memory& memory = context_.memory;

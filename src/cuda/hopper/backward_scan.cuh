@@ -1,5 +1,5 @@
-// The first half of a backward turn, alike for both rules: U, dV and the next dS. Each warpgroup holds 64 value columns,
-// so every strip is transposed: [16 value columns, 64 tokens].
+// The first half of a backward turn, alike for both rules: U, dV and the next dS. Each warpgroup holds 64 value
+// columns, so every strip is transposed: [16 value columns, 64 tokens].
 #pragma once
 
 #include "cuda/delta_rule/channel_gradients.cuh"
@@ -159,8 +159,8 @@ DELTARELAY_DEVICE void start_product_gradient(Strip& gradient, const BackwardCon
   commit_products();
 }
 
-/// Stores rows 16 `warp` on of dP or dA, for q and k as they came: `gradient` times `rows` and `columns(b)`, zero from the
-/// diagonal on. dP's diagonal goes to `diagonal`.
+/// Stores rows 16 `warp` on of dP or dA, for q and k as they came: `gradient` times `rows` and `columns(b)`, zero from
+/// the diagonal on. dP's diagonal goes to `diagonal`.
 template <class E, class Columns>
 DELTARELAY_DEVICE void store_product_gradient(Tile<E>& tile, float* diagonal, Strip& gradient, Role role,
                                               const RowValues& rows, Columns columns) {

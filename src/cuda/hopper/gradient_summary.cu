@@ -25,6 +25,8 @@ using Consumer = SummaryConsumer<Config, GradientSummaryStep<Config>>;
 }  // namespace
 
 void summarize_gradients(const ScanArguments& arguments, void* stream) {
+  if (arguments.saved.triangles != nullptr)
+    return launch_scan<ScanKind::saved_gradient_summary, Consumer>(arguments, stream);
   launch_scan<ScanKind::gradient_summary, Consumer>(arguments, stream);
 }
 

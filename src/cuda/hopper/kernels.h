@@ -30,7 +30,12 @@ struct Saved {
   SavedToken* tokens = nullptr;        ///< [HV, tokens]
 };
 
-enum class ScanKind : std::uint8_t { outputs, state_summary, gradient_summary };
+enum class ScanKind : std::uint8_t {
+  outputs,
+  state_summary,
+  gradient_summary,
+  saved_gradient_summary,  ///< KDA's, with N and P as the forward saved them.
+};
 
 struct ScanArguments {
   TensorMap q;

@@ -77,6 +77,7 @@ struct Pass {
   Problem problem;
   TokenTensor grad_output;
   FoldArguments fold;
+  Saved saved;
 
   Pass(DeltaRuleProblem source, const TensorView& source_grad_output, Arena& arena) : repacker(arena) {
     for (TensorView* view : {&source.q, &source.k, &source.v}) *view = repacker.input(*view);
@@ -97,7 +98,8 @@ struct Pass {
                              .values = map_of(forward ? problem.v : grad_output, problem),
                              .problem = problem,
                              .boundaries = fold.boundaries,
-                             .summaries = fold.summaries};
+                             .summaries = fold.summaries,
+                             .saved = saved};
     if (fold.summaries.whole_documents || problem.schedule.ranges > 1) {
       (forward ? summarize_states : summarize_gradients)(scan, stream);
       fold_summaries(fold, stream);
@@ -111,12 +113,11 @@ struct Pass {
 struct ForwardPass : Pass {
   using Pass::Pass;
   TokenTensor output;
-  Saved saved;
 
   void run(void* stream) const {
     ScanArguments scan = start(stream);
     scan.output = {map_of(output, problem), output};
-    scan.saved = saved;
+
     scan_outputs(scan, stream);
     repacker.copy_outputs(stream);
   }
@@ -125,7 +126,6 @@ struct ForwardPass : Pass {
 struct BackwardPass : Pass {
   using Pass::Pass;
   StateTensor initial_state;
-  Saved saved;
   Gradients gradients;
   ParameterArguments parameters;
   int* progress = nullptr;

@@ -83,7 +83,8 @@ DELTARELAY_DEVICE void store_summary(State& rows, const Matrix& matrix, int firs
   });
 }
 
-/// The consumers of a summary: `Step::run(turn, transition, offset)` takes one chunk, until the piece ends or has faded.
+/// The consumers of a summary: `Step::run(turn, transition, offset)` takes one chunk, until the piece ends or has
+/// faded.
 template <class Config, class Step>
 struct SummaryConsumer {
   DELTARELAY_DEVICE static void start(const Turn<Config>& turn, State& transition, State& offset) {
@@ -168,7 +169,9 @@ template <ScanKind kKind, template <class> class Consumer>
 void launch_scan(const ScanArguments& arguments, void* stream) {
   const Problem& problem = arguments.problem;
   with_variant(problem, [&]<class E, class PerChannel>(E, PerChannel) {
-    using Config = ScanConfig<E, PerChannel::value, kKind>;
+    // GDN gains nothing from the saved triangles: its norms come from the same products.
+    constexpr bool kRecomputes = kKind == ScanKind::saved_gradient_summary && !PerChannel::value;
+    using Config = ScanConfig<E, PerChannel::value, kRecomputes ? ScanKind::gradient_summary : kKind>;
     static_assert(sizeof(ScanMemory<Config>) <= kSharedBytes);
     launch(scan_kernel<Config, Consumer<Config>>,
            {int64_t{problem.schedule.ranges} * problem.value_heads, kScanThreads, sizeof(ScanMemory<Config>)},

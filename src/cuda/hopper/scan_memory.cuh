@@ -14,12 +14,15 @@ struct ScanConfig {
   static constexpr bool kPerChannel = kChannels;
   static constexpr bool kSummary = kScanKind != ScanKind::outputs;
   static constexpr bool kQueries = kScanKind != ScanKind::state_summary;
+  static constexpr bool kLoadsTriangles = kScanKind == ScanKind::saved_gradient_summary;
+  /// How many blocks of channels KDA's producer has the registers for.
+  static constexpr int kStepBlocks = kSummary && !kLoadsTriangles ? 1 : 2;
   /// The order of the chunks. A summary runs against the flow that it describes.
   static constexpr Flow kFlow = kQueries ? Flow::forward : Flow::backward;
   using Pieces = std::conditional_t<kSummary, SummaryPieces, AllPieces<kFlow>>;
 
   // The four warpgroups share 512 registers for each thread. Products cannot use the first 24.
-  static constexpr int kConsumerRegisters = kPerChannel && !kSummary ? 152 : 192;
+  static constexpr int kConsumerRegisters = kPerChannel && !kSummary ? 144 : 192;
   static constexpr int kMoverRegisters = kPerChannel && !kSummary ? 32 : 24;
   static constexpr int kProducerRegisters = 512 - 2 * kConsumerRegisters - kMoverRegisters;
 
@@ -96,7 +99,7 @@ struct ScanMemory {
   };
   union {
     InversionScratch scratch;
-    StepExchange<E> exchanges[2];
+    StepExchange<E> exchanges[2 * Config::kStepBlocks];
   };
   StageScalars<Config::kPerChannel> scalars[2];
   Ticket<Config::kPerChannel> tickets[kTickets];

@@ -1,5 +1,5 @@
-// The four warps that move a scan's data and see to its scalars. A warp that computes would wait at each of its fences for its own accesses to
-// memory.
+// The four warps that move a scan's data and see to its scalars. A warp that computes would wait at each of its fences
+// for its own accesses to memory.
 #pragma once
 
 #include "cuda/hopper/scan_memory.cuh"
@@ -34,6 +34,15 @@ DELTARELAY_DEVICE void write_token_scalars(const ScanContext<Config>& context, c
   }
 }
 
+DELTARELAY_DEVICE void prefetch_scalars(const TokenTensor& tensor, const Chunk& chunk, int head) {
+  const int bytes = element_bytes(tensor.dtype);
+  const char* first = static_cast<const char*>(tensor.data) + offset_of(tensor, chunk, head) * bytes;
+  DELTARELAY_UNROLL
+  for (int token = 0; token < kChunk; token += kWarp) {
+    prefetch_sector(first + min(token + lane_index(), chunk.length - 1) * tensor.token_stride * bytes);
+  }
+}
+
 /// Starts one turn. Its q and k wait in the L2 cache until their tiles are free. Returns whether the piece has faded.
 template <class Config>
 DELTARELAY_DEVICE bool issue_ticket(const ScanContext<Config>& context, const Piece& piece, int step, int head,
@@ -41,7 +50,7 @@ DELTARELAY_DEVICE bool issue_ticket(const ScanContext<Config>& context, const Pi
   const ScanArguments& arguments = context.arguments;
   ScanMemory<Config>& memory = context.memory;
   const int key_head = head / context.problem.group;
-  // Turn n - 4 has been consumed, so all have left the scalars of n - 5. The rest stays until n - 3 has been.
+
   auto& ticket = memory.ticket(turn);
   const Chunk chunk = piece.chunk(step, Config::kFlow);
   if (lane_index() == 0) {
@@ -49,7 +58,10 @@ DELTARELAY_DEVICE bool issue_ticket(const ScanContext<Config>& context, const Pi
     prefetch_pair(arguments.k, chunk, key_head);
     if (Config::kQueries) prefetch_pair(arguments.q, chunk, key_head);
   }
-  write_token_scalars(context, chunk, head, ticket);
+  // Each token's scalars have a sector to themselves, and would take longer from memory than a turn does.
+  const Chunk ahead = piece.chunk(min(step + 2, piece.chunks() - 1), Config::kFlow);
+  prefetch_scalars(context.problem.beta, ahead, head);
+  if (!Config::kPerChannel) prefetch_scalars(context.problem.g, ahead, head);
 
   constexpr int kLag = ScanMemory<Config>::kKeySlots;
   memory.consumed.wait(turn - kLag);
@@ -129,7 +141,13 @@ DELTARELAY_DEVICE void move_values(const ScanContext<Config>& context) {
     if (chunk.length == 0) {
       end = turn;
     } else if (lane_index() == 0) {
-      memory.values_loaded[turn].arrive_expecting(2 * kTileBytes);
+      const int triangle_bytes = Config::kLoadsTriangles ? chunk.length * kRowBytes : 0;
+      memory.values_loaded[turn].arrive_expecting(2 * kTileBytes + 2 * triangle_bytes);
+      for (int which = 0; Config::kLoadsTriangles && which < 2; ++which) {
+        load_bytes_async(which == 0 ? &memory.stages[turn % 2].inverse : &memory.stages[turn % 2].scores,
+                         saved_triangle(context.arguments.saved, context.problem, chunk, head, which), triangle_bytes,
+                         memory.values_loaded[turn]);
+      }
       load_pair(memory.stages[turn % 2].values, context.arguments.values, chunk, head, memory.values_loaded[turn]);
     }
     __syncwarp();
@@ -153,7 +171,7 @@ DELTARELAY_DEVICE float sum_of_squares(const TilePair<E>& tiles, int row) {
   return sums[0] + sums[1];
 }
 
-/// Two warps, with a token in each thread, clear the tail of q and k. For GDN they also take the norms of q.
+/// Two warps fill in the ticket's scalars and clear the tail of q and k. For GDN they also take the norms of q.
 template <class Config>
 DELTARELAY_DEVICE void receive_keys(const ScanContext<Config>& context) {
   ScanMemory<Config>& memory = context.memory;
@@ -162,6 +180,8 @@ DELTARELAY_DEVICE void receive_keys(const ScanContext<Config>& context) {
     memory.ticket_ready.wait(turn);
     const int length = memory.ticket(turn).step.chunk.length;
     if (length == 0) return;
+    if (context.role.warp == 0)
+      write_token_scalars(context, memory.ticket(turn).step.chunk, context.head(), memory.ticket(turn));
     memory.keys_loaded.wait(turn);
     if (length < kChunk) {
       DELTARELAY_NO_UNROLL

@@ -31,13 +31,13 @@ DELTARELAY_DEVICE void head_products(Strip& key_key, Strip& query_key, const Sca
   context.role.sync();
 }
 
-/// One thread's share of KDA's g, which comes straight from the L2 cache a step ahead. Every type and row takes the same
-/// four loads: with a choice among them, the assembler would wait for each at once.
+/// One thread's share of KDA's g, which comes straight from the L2 cache, `kAhead` blocks ahead. Every type and row takes
+/// the same four loads: with a choice among them, the assembler would wait for each at once.
+template <int kAhead>
 class GateReader {
  public:
-  DELTARELAY_DEVICE void open(const TokenTensor& g, const Chunk& chunk, int head, int warp) {
-    dtype_ = g.dtype;
-    remaining_ = chunk.length - warp * kBlock - block_row(0);
+  DELTARELAY_DEVICE GateReader(const TokenTensor& g, const Chunk& chunk, int head, int warp)
+      : dtype_(g.dtype), remaining_(chunk.length - warp * kBlock - block_row(0)) {
     const int bytes = element_bytes(dtype_);
     DELTARELAY_UNROLL
     for (int half = 0; half < 2; ++half) {
@@ -45,25 +45,26 @@ class GateReader {
       rows_[half] =
           static_cast<const char*>(g.data) + offset_of(g, chunk, head, row) * bytes + (block_column(0) * bytes & ~7);
     }
-    request(0);
+    DELTARELAY_UNROLL
+    for (int step = 0; step < kAhead; ++step) request(step, step);
   }
 
-  DELTARELAY_DEVICE void request(int step) {
+  DELTARELAY_DEVICE void request(int slot, int step) {
     const int octet_bytes = dtype_ == DType::float32 ? 32 : 16;
     DELTARELAY_UNROLL
     for (int p = 0; p < 4; ++p)
-      bits_.pair[p] = *reinterpret_cast<const float2*>(rows_[p % 2] + (2 * step + p / 2) * octet_bytes);
+      bits_[slot].pair[p] = *reinterpret_cast<const float2*>(rows_[p % 2] + (2 * step + p / 2) * octet_bytes);
   }
 
-  /// Of the step that was requested.
-  [[nodiscard]] DELTARELAY_DEVICE Block log2_decay(const Gate& gate, const float* bias) const {
+  /// Of the step that was requested into a slot.
+  [[nodiscard]] DELTARELAY_DEVICE Block log2_decay(int slot, const Gate& gate, const float* bias) const {
     const auto widened = [&]<class G>(G) {
       return make_block([&](int e) {
-        return unpack_pair<G>(__float_as_uint(lane_index() % 2 == 0 ? bits_.pair[e / 2].x : bits_.pair[e / 2].y),
-                              e % 2);
+        return unpack_pair<G>(
+            __float_as_uint(lane_index() % 2 == 0 ? bits_[slot].pair[e / 2].x : bits_[slot].pair[e / 2].y), e % 2);
       });
     };
-    Block x = widen(bits_);
+    Block x = widen(bits_[slot]);
     if (dtype_ == DType::float32 && !gate.active()) {
       x = x * kLog2E;
     } else {
@@ -78,39 +79,49 @@ class GateReader {
   DType dtype_;
   int remaining_;
   const char* rows_[2];
-  Operand<float> bits_;
+  Operand<float> bits_[kAhead];
 };
 
 /// KDA's K+ K-^T and Q+ K-^T, its decayed tiles, and the norms.
 template <class Config>
 DELTARELAY_DEVICE void channel_products(Strip& key_key, Strip& query_key, const ScanContext<Config>& context,
-                                        const Gate& gate, GateReader& reader, int turn) {
+                                        const Gate& gate, int turn) {
   using E = typename Config::E;
-  constexpr int kSteps = kHeadDim / kBlock;
+  constexpr int kBlocks = kHeadDim / kBlock;
   ScanMemory<Config>& memory = context.memory;
   const int warp = context.role.warp;
 
-  ChannelDecayProducts<E, Config::kQueries> sums(warp);
+  constexpr int kCount = Config::kStepBlocks;
+  GateReader<kCount> reader(context.problem.g, memory.ticket(turn).step.chunk, context.head(), warp);
+  ChannelDecayProducts<E, Config::kQueries, !Config::kLoadsTriangles> sums(warp);
   memory.keys_ready.wait(turn);
   context.role.sync();  // the exchanges take the place of the last inversion's scratch
   DELTARELAY_NO_UNROLL
-  for (int step = 0; step < kSteps; ++step) {
-    const int offset =
-        step / kTileBlocks * kTile * kTile + Tile<E>::template matrix_offset<false>(warp, step % kTileBlocks);
-    const auto place = [&](TilePair<E>& tiles) { return reinterpret_cast<E*>(tiles) + offset; };
-    Operand<E> q = {};
-    Operand<E> k;
-    Operand<E> exit_keys;
-    if (Config::kQueries) load_matrices<false>(q.pair, place(memory.queries(turn)));
-    load_matrices<false>(k.pair, place(memory.keys(turn)));
-    const Block log2_decay = reader.log2_decay(gate, memory.bias + step * kBlock);
-    reader.request(min(step + 1, kSteps - 1));
-    StepExchange<E>& exchange = memory.exchanges[step % 2];
-    sums.add_step(q, k, exit_keys, log2_decay, exchange, [&] { context.role.sync(); });
-    if (Config::kQueries) store_matrices<false>(place(memory.queries(turn)), q.pair);
-    store_matrices<false>(place(memory.keys(turn)), k.pair);
-    store_matrices<false>(place(memory.exit_keys(turn)), exit_keys.pair);
-    if (warp == 0) memory.scalars[turn % 2].decay[step * kBlock + lane_index() % kBlock] = sums.chunk_decay(exchange);
+  for (int first = 0; first < kBlocks; first += kCount) {
+    const auto place = [&](TilePair<E>& tiles, int b) {
+      return tiles[b / kTileBlocks].data + Tile<E>::template matrix_offset<false>(warp, b % kTileBlocks);
+    };
+    StepBlock<E> blocks[kCount] = {};
+    DELTARELAY_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      if (Config::kQueries) load_matrices<false>(blocks[i].q.pair, place(memory.queries(turn), first + i));
+      load_matrices<false>(blocks[i].k.pair, place(memory.keys(turn), first + i));
+      blocks[i].log2_decay = reader.log2_decay(i, gate, memory.bias + (first + i) * kBlock);
+    }
+    DELTARELAY_UNROLL
+    for (int i = 0; i < kCount; ++i) reader.request(i, min(first + kCount + i, kBlocks - 1));
+    StepExchange<E>* exchanges = memory.exchanges + (first & kCount);
+    sums.add_step(blocks, exchanges, [&] { context.role.sync(); });
+    DELTARELAY_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      if (Config::kQueries) store_matrices<false>(place(memory.queries(turn), first + i), blocks[i].q.pair);
+      store_matrices<false>(place(memory.keys(turn), first + i), blocks[i].k.pair);
+      store_matrices<false>(place(memory.exit_keys(turn), first + i), blocks[i].exit_keys.pair);
+    }
+    if (warp == 0) {
+      const int i = lane_index() / kBlock % kCount;
+      memory.scalars[turn % 2].decay[(first + i) * kBlock + lane_index() % kBlock] = sums.chunk_decay(exchanges[i]);
+    }
   }
   sums.finish(key_key, query_key);
   const RowValues query_squares = sums.query_squares();
@@ -157,28 +168,27 @@ DELTARELAY_DEVICE void produce(const ScanContext<Config>& context) {
     const int channel = thread_index() % kWarpgroup;
     memory.bias[channel] = head_value(context.problem.dt_bias, context.head(), channel);
   }
-  GateReader reader = {};
-  const auto open_gates = [&](int turn) {
-    reader.open(context.problem.g, memory.ticket(turn).step.chunk, context.head(), context.role.warp);
-  };
-  memory.ticket_ready.wait(0);
-  if (Config::kPerChannel && memory.ticket(0).step.chunk.length != 0) open_gates(0);
+
   for (int turn = 0;; ++turn) {
     memory.ticket_ready.wait(turn);
     if (memory.ticket(turn).step.chunk.length == 0) return;
     Strip key_key;
     Strip query_key = {};
     if constexpr (Config::kPerChannel) {
-      channel_products(key_key, query_key, context, gate, reader, turn);
-      memory.ticket_ready.wait(turn + 1);
-      open_gates(memory.ticket(turn + 1).step.chunk.length == 0 ? turn : turn + 1);
+      channel_products(key_key, query_key, context, gate, turn);
     } else {
       head_products(key_key, query_key, context, turn);
     }
-    publish_triangles(context, turn, key_key, query_key);
+    if constexpr (Config::kLoadsTriangles) {
+      if (context.role.warp < 2) publish_scales(context, turn, thread_index() % kChunk);
+    } else {
+      publish_triangles(context, turn, key_key, query_key);
+    }
     if (const int length = memory.ticket(turn).step.chunk.length; length < kChunk) {
       memory.values_loaded.wait(turn);
       for (auto& tile : memory.stages[turn % 2].values) clear_tail(tile, length);
+      if (Config::kLoadsTriangles) clear_tail(memory.stages[turn % 2].inverse, length);
+      if (Config::kLoadsTriangles) clear_tail(memory.stages[turn % 2].scores, length);
     }
     fence_shared_for_async();
     arrive_as_warp(memory.prepared[turn]);

@@ -60,7 +60,8 @@ struct StateSummaryStep {
     finish(gradient);
     scale_columns(gradient, scales.write);
 
-    // dV = diag(beta) T^T dU. M^T can lose only K directions, so dV is large, and worth splitting, in a few chunks only.
+    // dV = diag(beta) T^T dU. M^T can lose only K directions, so dV is large, and worth splitting, in a few chunks
+    // only.
     const bool split = kSplitsGradient<E> && turn.ticket().piece_step < kSplitSteps;
     multiply(turn, gradient, scales.beta, split, [&](auto left) {
       begin(gradient);

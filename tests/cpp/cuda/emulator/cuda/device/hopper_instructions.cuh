@@ -33,6 +33,7 @@ void store_bytes_async(void* destination, const void* source, int bytes);
 
 inline void prefetch_tile(const TensorMap& /*map*/, TileCoordinates /*at*/) {}
 
+inline void prefetch_sector(const void* /*source*/) {}
 inline void prefetch_bytes(const void* source, int bytes) {
   if ((reinterpret_cast<uintptr_t>(source) | bytes) % 16 != 0) emulator::fail("a prefetch is misaligned");
 }
