@@ -26,6 +26,7 @@ target_compile_options(deltarelay_options INTERFACE
 add_library(deltarelay_internal STATIC
   src/core/checker.cpp
   src/core/tensor.cpp
+  src/ops/attention_band.cpp
   src/ops/backends.cpp
   src/parallel/agreement.cpp
   src/parallel/costs.cpp
@@ -44,6 +45,7 @@ add_library(deltarelay_internal STATIC
   src/parallel/ulysses.cpp)
 target_link_libraries(deltarelay_internal PUBLIC deltarelay_options)
 add_subdirectory(src/cpu)
+add_subdirectory(src/cpu/attention)
 add_subdirectory(src/cpu/convolution)
 add_subdirectory(src/cuda)
 
@@ -51,6 +53,7 @@ find_package(Threads REQUIRED)
 add_library(deltarelay SHARED
   src/comm/communicator.cpp
   src/comm/thread_communicator.cpp
+  src/ops/attention.cpp
   src/ops/chunk_transitions.cpp
   src/ops/convolution.cpp
   src/ops/delta_rule.cpp

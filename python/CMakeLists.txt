@@ -4,6 +4,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
+  bindings/attention.cpp
   bindings/context.cpp bindings/convolution.cpp bindings/delta_rule.cpp bindings/forecast.cpp bindings/module.cpp
   bindings/torch_bridge.cpp)
 target_link_libraries(_native PRIVATE deltarelay)

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "deltarelay/attention.h"
 #include "deltarelay/communicator.h"
 #include "deltarelay/context.h"
 #include "deltarelay/convolution.h"

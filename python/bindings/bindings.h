@@ -4,6 +4,7 @@
 
 namespace deltarelay::python {
 
+void bind_attention(nanobind::module_& module);
 void bind_context(nanobind::module_& module);
 void bind_convolution(nanobind::module_& module);
 void bind_delta_rule(nanobind::module_& module);

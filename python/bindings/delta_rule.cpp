@@ -38,13 +38,6 @@ enum Option : std::uint8_t { kKda, kScale, kL2norm, kSigmoid, kNegative, kVFirst
 
 nb::object at(const nb::tuple& options, std::size_t index) { return options[index]; }
 
-std::optional<float> number(nb::handle value, const char* op, const char* name) {
-  if (value.is_none()) return std::nullopt;
-  double result = 0;
-  if (!nb::try_cast(value, result)) throw_type_error(op, name, "a number or None", value);
-  return static_cast<float>(result);
-}
-
 const char* op_name(const nb::tuple& options) {
   return at(options, kKda).is(nb::bool_(true)) ? "chunk_kda" : "chunk_gated_delta_rule";
 }

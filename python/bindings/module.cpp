@@ -45,6 +45,7 @@ NB_MODULE(_native, module) {  // NOLINT: the macro's own signature
   nb::register_exception_translator(translate_type_error);
   bind_system(module);
   bind_context(module);
+  bind_attention(module);
   bind_convolution(module);
   bind_delta_rule(module);
   bind_forecast(module);

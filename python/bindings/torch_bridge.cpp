@@ -143,6 +143,13 @@ bool flag(nb::handle value, const char* op, const char* name) {
   return PyObject_IsTrue(value.ptr()) == 1;
 }
 
+std::optional<float> number(nb::handle value, const char* op, const char* name) {
+  if (value.is_none()) return std::nullopt;
+  double result = 0;
+  if (!nb::try_cast(value, result)) throw_type_error(op, name, "a number or None", value);
+  return static_cast<float>(result);
+}
+
 nb::object Allocator::tensor(std::span<const std::int64_t> shape, DType dtype, TensorView& view) const {
   const nb::object sizes = nb::steal(PyTuple_New(std::ssize(shape)));
   if (!sizes.is_valid()) throw nb::python_error();

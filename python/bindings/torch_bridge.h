@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 
 #include "deltarelay/tensor.h"
@@ -23,6 +24,8 @@ Buffer saved_buffer(nb::handle saved, const char* op, Device device);
 
 /// None is false.
 bool flag(nb::handle value, const char* op, const char* name);
+
+std::optional<float> number(nb::handle value, const char* op, const char* name);
 
 [[noreturn]] void throw_type_error(const char* op, const char* name, const char* expected, nb::handle got);
 

@@ -1,5 +1,6 @@
 """Gated DeltaNet and Kimi Delta Attention on packed documents, split over any number of ranks."""
 
+from ._attention import merge_attention, varlen_attention
 from ._context import Context, build_cp_context
 from ._convolution import causal_conv1d
 from ._delta_rule import chunk_gated_delta_rule, chunk_kda
@@ -14,6 +15,8 @@ __all__ = [
     "chunk_gated_delta_rule",
     "chunk_kda",
     "chunk_transitions",
+    "merge_attention",
     "state_gradient_summary",
     "state_summary",
+    "varlen_attention",
 ]

@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 
+#include "cpu/attention/kernels.h"
 #include "cpu/convolution/kernels.h"
 #include "cuda/backend.h"
 #include "cuda/convolution/kernels.h"
@@ -67,7 +68,7 @@ Backend backend_for(const Checker& check, Argument argument) {
   if (argument.view.device.type == DeviceType::cuda) return cuda_backend(check, argument);
   const cpu::InstructionSet instruction_set = chosen_instruction_set(check);
   return {cpu::delta_rule_kernels(instruction_set), cpu::tensor_kernels(instruction_set),
-          cpu::convolution_kernels(instruction_set)};
+          cpu::convolution_kernels(instruction_set), &cpu::attention_kernels(instruction_set)};
 }
 
 }  // namespace deltarelay

@@ -3,6 +3,7 @@
 
 #include "core/checker.h"
 #include "cpu/backend.h"
+#include "ops/attention_kernels.h"
 #include "ops/convolution_kernels.h"
 #include "ops/kernels.h"
 
@@ -12,6 +13,7 @@ struct Backend {
   const DeltaRuleKernels& delta_rule;
   const TensorKernels& tensor;
   const ConvolutionKernels& convolution;
+  const AttentionKernels* attention = nullptr;  ///< Null on a GPU.
 };
 
 /// Fails unless this build and this machine can run on the argument's device.

@@ -78,6 +78,13 @@ class Launcher {
     }
   }
 
+  void run(const AttentionForwardParams& params) { attend(params); }
+  void run(const AttentionBackwardParams& params) { attend(params); }
+
+  void run(const AttentionMerge& params) {
+    if (live_) attention().run(params, execution_);
+  }
+
   void affine(const AffineParams& params) const {
     if (live_) backend_.tensor.affine(params, execution_);
   }
@@ -98,6 +105,20 @@ class Launcher {
   Launcher(const Checker& check, Argument model, int threads)
       : backend_(backend_for(check, model)), device_(model.view.device), execution_{.threads = threads} {
     if (threads < 0) check.fail("threads must be at least 0, got ", threads);
+  }
+
+  [[nodiscard]] const AttentionKernels& attention() const {
+    if (backend_.attention == nullptr) throw ValueError("softmax attention has kernels for the CPU only");
+    return *backend_.attention;
+  }
+
+  template <class Params>
+  void attend(const Params& params) {
+    if (live_) {
+      attention().run(params, execution_);
+    } else {
+      kernel_bytes_ = std::max(kernel_bytes_, attention().workspace_bytes(params, execution_.threads));
+    }
   }
 
   [[nodiscard]] std::size_t total_bytes() const {

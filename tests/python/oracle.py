@@ -94,3 +94,45 @@ def causal_conv(
         outputs.append(sum(inputs[tap + 1 : tap + 1 + end - begin] * weight[:, tap].double() for tap in range(width)))
         finals.append(inputs[-width:].T)
     return torch.cat(outputs), torch.stack(finals)
+
+
+def softmax_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Sequence[int],
+    cu_seqlens_k: Sequence[int],
+    *,
+    scale: float | None = None,
+    window: tuple[int | None, int | None] = (None, None),
+    bottom_right: bool = True,
+    mask: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Packed attention. q: [Tq, H, D]; k: [Tk, HK, D]; v: [Tk, HK, DV]; mask: [Tq, Tk] or [H, Tq, Tk].
+
+    Query i sees keys d - window[0] .. d + window[1], where d is i, or i + Lk - Lq with
+    `bottom_right`; causal is (None, 0). Returns the output, and the row maximum and the sum of
+    exp(score - maximum), both [Tq, H]. A row that sees no key gives 0, -inf and 0.
+    """
+    heads = q.shape[1]
+    k, v = (x.double().repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
+    q = q.double() * (q.shape[-1] ** -0.5 if scale is None else scale)
+    outputs, maxima, sums = [], [], []
+    for (q0, q1), (k0, k1) in zip(pairwise(cu_seqlens_q), pairwise(cu_seqlens_k), strict=True):
+        diagonal = torch.arange(q1 - q0, device=q.device) + ((k1 - k0) - (q1 - q0) if bottom_right else 0)
+        ahead = torch.arange(k1 - k0, device=q.device) - diagonal[:, None]
+        hidden = torch.zeros_like(ahead, dtype=torch.bool)
+        if window[0] is not None:
+            hidden |= ahead < -window[0]
+        if window[1] is not None:
+            hidden |= ahead > window[1]
+        scores = torch.einsum("qhd,khd->qhk", q[q0:q1], k[k0:k1]).masked_fill(hidden[:, None], -math.inf)
+        if mask is not None:
+            scores = scores.masked_fill(~mask.expand(heads, -1, -1)[:, q0:q1, k0:k1].transpose(0, 1), -math.inf)
+        maximum = torch.nn.functional.pad(scores.detach(), (0, 1), value=-math.inf).amax(-1)
+        weights = (scores - maximum.nan_to_num(neginf=0.0)[..., None]).exp()
+        total = weights.sum(-1)
+        outputs.append(torch.einsum("qhk,khd->qhd", weights / total.clamp_min(1.0)[..., None], v[k0:k1]))
+        maxima.append(maximum)
+        sums.append(total)
+    return torch.cat(outputs), torch.cat(maxima), torch.cat(sums)

@@ -19,7 +19,7 @@ import torch
 
 from .. import _native
 from .._commands.options import positive
-from . import convolution, implementations, planning, report
+from . import attention, convolution, implementations, planning, report
 from .implementations import PEER_DISTRIBUTIONS, Operation
 from .report import Row
 from .timing import Call, Floor, Timer
@@ -49,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seconds", type=float, default=5, help="take fewer calls to stay near this time (default: 5)")
     add("--json", metavar="FILE", help="also write the results here")
     add("--convolution", action="store_true", help="time causal_conv1d against a copy instead")
+    add("--attention", nargs="*", choices=attention.SHAPES, metavar="SHAPE", help="time varlen_attention instead")
     add("--planning", action="store_true", help="time building a context for 1,024 ranks instead")
     add("--no-fade", action="store_true", help="pass allow_fade=False")
     add("--as-rank", type=_rank_of, metavar="R/P", help="also time as rank R of P, with local copies for transfers")
@@ -177,12 +178,15 @@ def run(arguments: argparse.Namespace) -> int:
 
         setting = _setting(arguments, floor)
         print("; ".join(f"{key}: {value}" for key, value in setting.items()))
-        rows: list[Row | convolution.Row | planning.Row] = []
+        rows: list[Row | attention.Row | convolution.Row | planning.Row] = []
         try:
             if arguments.planning:
                 rows += (plans := planning.rows(timer))
                 print("Times are in milliseconds.\n", planning.HEADER, *(each.line() for each in plans), sep="\n")
                 return 0
+            if arguments.attention is not None:
+                rows += (timed := attention.report(arguments.attention, arguments.device, arguments.dtypes, timer))
+                return int(any(each.error and each.implementation == "deltarelay" for each in timed))
             if arguments.convolution:
                 print(f"Times are in milliseconds.\n\n{convolution.HEADER}")
                 for row in convolution.rows(arguments.device, arguments.dtypes, timer, floor):

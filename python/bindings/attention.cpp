@@ -1,0 +1,88 @@
+#include "deltarelay/attention.h"
+
+#include <span>
+
+#include "bindings.h"
+#include "torch_bridge.h"
+
+namespace deltarelay::python {
+namespace {
+
+using namespace nb::literals;
+
+constexpr const char* kOp = "varlen_attention";
+
+/// The tuples have the order of `Tensors` and `Options` in _attention.py.
+AttentionInputs inputs_of(const nb::tuple& tensors, const nb::tuple& options) {
+  const auto bound = [](nb::handle value) {
+    return value.is_none() ? std::nullopt : std::optional(nb::cast<std::int64_t>(value));
+  };
+  return {.q = view_of(tensors[0], kOp, "q"),
+          .k = view_of(tensors[1], kOp, "k"),
+          .v = view_of(tensors[2], kOp, "v"),
+          .cu_seqlens_q = view_of(tensors[3], kOp, "cu_seqlens_q"),
+          .cu_seqlens_k = view_of(tensors[4], kOp, "cu_seqlens_k"),
+          .mask = view_of(tensors[5], kOp, "mask"),
+          .options = {.causal = flag(options[0], kOp, "causal"),
+                      .window_left = bound(options[1]),
+                      .window_right = bound(options[2]),
+                      .bottom_right = flag(options[3], kOp, "bottom_right"),
+                      .scale = number(options[4], kOp, "scale")}};
+}
+
+AttentionResult result_of(const nb::tuple& result, const char* op) {
+  return {view_of(result[0], op, "output"), view_of(result[1], op, "row_max"), view_of(result[2], op, "row_sum")};
+}
+
+nb::tuple allocate(AttentionResult& result, std::span<const std::int64_t> shape, DType dtype,
+                   const Allocator& allocator) {
+  return nb::make_tuple(allocator.tensor(shape, dtype, result.output),
+                        allocator.tensor(shape.first(2), DType::float32, result.row_max),
+                        allocator.tensor(shape.first(2), DType::float32, result.row_sum));
+}
+
+nb::tuple forward(const nb::tuple& tensors, const nb::tuple& options) {
+  AttentionForward call{.inputs = inputs_of(tensors, options)};
+  const auto shape = output_shape(call);
+  const Allocator allocator(tensors[0]);
+  nb::tuple result = allocate(call.result, shape, call.inputs.q.dtype, allocator);
+  Invocation(call.inputs.q.device)(call, allocator);
+  return result;
+}
+
+nb::tuple backward(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& result,
+                   nb::handle grad_output) {
+  AttentionBackward call{.inputs = inputs_of(tensors, options),
+                         .result = result_of(result, kOp),
+                         .grad_output = view_of(grad_output, kOp, "grad_output")};
+  const AttentionInputs& inputs = call.inputs;
+  if (!inputs.q.present()) throw_type_error(kOp, "q", "a tensor", nb::none());
+  const Allocator allocator(tensors[0]);
+  nb::tuple gradients = nb::make_tuple(allocator.like(inputs.q, call.grad_q), allocator.like(inputs.k, call.grad_k),
+                                       allocator.like(inputs.v, call.grad_v));
+  Invocation(inputs.q.device)(call, allocator);
+  return gradients;
+}
+
+/// The merged output has the type of the second, or with `wide` float32.
+nb::tuple merge(const nb::tuple& first, const nb::tuple& second, bool wide) {
+  constexpr const char* kMerge = "merge_attention";
+  AttentionMerge call{.first = result_of(first, kMerge), .second = result_of(second, kMerge)};
+  const TensorView& output = call.first.output;
+  if (!output.present()) throw_type_error(kMerge, "output", "a tensor", nb::none());
+  const Allocator allocator(first[0]);
+  nb::tuple merged = allocate(call.merged, std::span(output.shape).first(3),
+                              wide ? DType::float32 : call.second.output.dtype, allocator);
+  Invocation(output.device)(call, allocator);
+  return merged;
+}
+
+}  // namespace
+
+void bind_attention(nb::module_& module) {
+  module.def("attention_forward", &forward, "tensors"_a, "options"_a);
+  module.def("attention_backward", &backward, "tensors"_a, "options"_a, "result"_a, "grad_output"_a);
+  module.def("attention_merge", &merge, "first"_a, "second"_a, "wide"_a);
+}
+
+}  // namespace deltarelay::python

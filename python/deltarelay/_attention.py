@@ -1,0 +1,217 @@
+"""Softmax attention on packed documents, and the merge of its partial results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import _native
+from ._autograd import refuse_second_derivative, wants_gradient
+from ._context import Context
+from ._operators import is_tracing
+
+Result = tuple[Tensor, Tensor, Tensor]
+Window = tuple[int | None, int | None]
+
+
+class Tensors(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    cu_seqlens_q: Tensor | None
+    cu_seqlens_k: Tensor | None
+    mask: Tensor | None
+
+
+class Options(NamedTuple):
+    causal: bool
+    window_left: int | None
+    window_right: int | None
+    bottom_right: bool
+    scale: float | None
+
+
+_TENSOR_COUNT = len(Tensors._fields)
+_ARGUMENT_COUNT = _TENSOR_COUNT + len(Options._fields)
+_FARTHEST = 2**62
+
+
+def varlen_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    causal: bool = False,
+    window: Window = (None, None),
+    bottom_right: bool = True,
+    mask: Tensor | None = None,
+    scale: float | None = None,
+    return_stats: bool = False,
+    cp_context: Context | None = None,
+) -> Tensor | Result:
+    """softmax(scale * q k^T) v within each document, in memory that is linear in the tokens.
+
+    Args:
+        q: [Tq, H, D], float32, bfloat16 or float16, with D up to 256.
+        k: [Tk, HK, D], of the type of q. H is a multiple of HK.
+        v: [Tk, HK, DV], of the type of q, with DV up to 256.
+        cu_seqlens_q: the N + 1 document boundaries in q; by default one document. Tokens past the last are padding.
+        cu_seqlens_k: the same in k and v; by default `cu_seqlens_q`.
+        causal: hide the keys after a query's diagonal d.
+        window: a query sees the keys from d - window[0] to d + window[1]. None is no bound, but -1 is one.
+        bottom_right: d is the query's position in its document, plus that document's keys less its queries. If False,
+            d is the position alone.
+        mask: bool [Tq, Tk] or [H, Tq, Tk]. False hides a key that the other arguments would show.
+        scale: by default D ** -0.5.
+        return_stats: also return each row's largest scaled score, and its sum of exp(score - largest).
+        cp_context: must be None.
+
+    Returns:
+        The output [Tq, H, DV], or with `return_stats` (output, row_max, row_sum). The statistics are float32 [Tq, H],
+        and carry no gradient. A query that sees no key gives 0, -inf and 0.
+    """
+    if cp_context is not None:
+        raise NotImplementedError("varlen_attention: cp_context must be None, since attention runs on one rank only")
+    tensors = Tensors(q, k, v, cu_seqlens_q, cu_seqlens_k, mask)
+    options = Options(causal, *_bounds(window), bottom_right, scale)
+    result: Result
+    if is_tracing():
+        result = torch.ops.deltarelay.attention(*tensors, *options)
+    elif wants_gradient(tensors):
+        result = Attention.apply(*tensors, *options)
+    else:
+        result = _native.attention_forward(tensors, options)
+    return result if return_stats else result[0]
+
+
+def _bounds(window: Window) -> Window:
+    def bound(value: Any) -> Any:
+        if isinstance(value, Integral) and not isinstance(value, bool):
+            return max(-_FARTHEST, min(int(value), _FARTHEST))
+        if value is None or isinstance(value, torch.SymInt):
+            return value
+        raise TypeError(f"varlen_attention: window must hold integers or None, got {window!r}")
+
+    if not isinstance(window, tuple | list) or len(window) != 2:
+        raise TypeError(f"varlen_attention: window must be a pair (left, right), got {window!r}")
+    return bound(window[0]), bound(window[1])
+
+
+def merge_attention(parts: Sequence[Result]) -> Result:
+    """From the results of the same queries on disjoint sets of keys, their result on all those keys.
+
+    Args:
+        parts: one or more (output, row_max, row_sum), as `varlen_attention` returns them with `return_stats`.
+
+    Returns:
+        The same three. They are summed in float32, and the output has the type of the last part's. The statistics carry
+        no gradient, so a merge has none either, and refuses parts that ask for one.
+    """
+    if not isinstance(parts, tuple | list) or not parts:
+        raise ValueError(f"merge_attention: parts must be a list of one or more results, got {_describe(parts)}")
+    for part in parts:
+        if not isinstance(part, tuple | list) or len(part) != 3:
+            raise TypeError(f"merge_attention: each part must be (output, row_max, row_sum), got {_describe(part)}")
+        if wants_gradient(tuple(part)):
+            raise ValueError("merge_attention: parts must be detached, as a merge has no gradient, got requires_grad")
+    merged = (parts[0][0], parts[0][1], parts[0][2])
+    for count, part in enumerate(parts[1:], 2):
+        merged = (torch.ops.deltarelay.merge_attention if is_tracing() else _merge)(*merged, *part, count < len(parts))
+    return merged
+
+
+def _describe(value: Any) -> str:
+    return f"a {type(value).__name__}" + (f" of {len(value)}" if isinstance(value, tuple | list) else "")
+
+
+def _forward(*arguments: Any) -> Result:
+    return _native.attention_forward(arguments[:_TENSOR_COUNT], arguments[_TENSOR_COUNT:])
+
+
+def _backward(*arguments: Any) -> Result:
+    tensors, options = arguments[:_TENSOR_COUNT], arguments[_TENSOR_COUNT:_ARGUMENT_COUNT]
+    return _native.attention_backward(tensors, options, arguments[_ARGUMENT_COUNT:-1], arguments[-1])
+
+
+def _merge(*arguments: Any) -> Result:
+    return _native.attention_merge(arguments[:3], arguments[3:6], arguments[6])
+
+
+def _save_for_gradients(ctx: Any, inputs: tuple[Any, ...], output: Result) -> None:
+    ctx.save_for_backward(*inputs[:_TENSOR_COUNT], *output)
+    ctx.options = inputs[_TENSOR_COUNT:]
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+
+
+def _gradients(ctx: Any, grad_output: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+    if grad_output is None:
+        return (None,) * _ARGUMENT_COUNT
+    saved = ctx.saved_tensors
+    backward = torch.ops.deltarelay.attention_backward if is_tracing() else _backward
+    gradients = backward(*saved[:_TENSOR_COUNT], *ctx.options, *saved[_TENSOR_COUNT:], grad_output)
+    return *gradients, *(None,) * (_ARGUMENT_COUNT - len(gradients))
+
+
+class Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Result:
+        result = _forward(*arguments)
+        _save_for_gradients(ctx, arguments, result)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
+        return _gradients(ctx, *gradients)
+
+
+# What follows is the same calls as operators, for tracers.
+
+
+def _fake_result(model: Tensor, size: int, dtype: torch.dtype) -> Result:
+    rows = model.shape[:2]
+    row_max, row_sum = (model.new_empty(rows, dtype=torch.float32) for _ in range(2))
+    return model.new_empty((*rows, size), dtype=dtype), row_max, row_sum
+
+
+def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Result:
+    return _fake_result(q, v.shape[2], q.dtype)
+
+
+def _fake_backward(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Result:
+    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+
+
+def _fake_merge(*arguments: Any) -> Result:
+    output, wide = arguments[3], arguments[6]
+    return _fake_result(output, output.shape[2], torch.float32 if wide else output.dtype)
+
+
+def _register() -> torch.library.Library:
+    library = torch.library.Library("deltarelay", "FRAGMENT")
+    shared = (
+        "Tensor q, Tensor k, Tensor v, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? mask, bool causal, "
+        "SymInt? window_left, SymInt? window_right, bool bottom_right, float? scale"
+    )
+    result = "Tensor output, Tensor row_max, Tensor row_sum"
+    next_result = "Tensor next_output, Tensor next_row_max, Tensor next_row_sum"
+    operators: dict[str, tuple[str, Callable[..., Result], Callable[..., Result]]] = {
+        "attention": (shared, _forward, _fake_forward),
+        "attention_backward": (f"{shared}, {result}, Tensor grad_output", _backward, _fake_backward),
+        "merge_attention": (f"{result}, {next_result}, bool wide", _merge, _fake_merge),
+    }
+    for name, (arguments, implementation, fake) in operators.items():
+        library.define(f"{name}({arguments}) -> (Tensor, Tensor, Tensor)")
+        library.impl(name, implementation, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"deltarelay::{name}", fake, lib=library)
+    torch.library.register_autograd("deltarelay::attention", _gradients, setup_context=_save_for_gradients, lib=library)
+    return library
+
+
+_LIBRARY = _register()  # The operators last as long as this object.

@@ -1,0 +1,140 @@
+"""`deltarelay bench --attention`: softmax attention beside PyTorch's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate, product
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from .._attention import varlen_attention
+from .timing import Timer
+from .workloads import GPU_SHAPES as DELTA_RULE_SHAPES
+
+Operation = Callable[[Tensor, Tensor, Tensor], Any]
+
+
+class Shape(NamedTuple):
+    """Causal self-attention."""
+
+    lengths: tuple[int, ...]
+    heads: int
+    key_heads: int
+    size: int
+    window: int | None = None
+
+    def forward_flop(self) -> int:
+        """Of the two products, over the pairs that the mask shows."""
+        reach = [length if self.window is None else min(length, self.window + 1) for length in self.lengths]
+        pairs = sum(length * most - most * (most - 1) // 2 for length, most in zip(self.lengths, reach, strict=True))
+        return 4 * pairs * self.heads * self.size
+
+    def cu_seqlens(self, device: str) -> Tensor:
+        return torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32, device=device)
+
+
+GPU_SHAPES = {
+    "long-128": Shape((16384,), 32, 8, 128),
+    "long-256": Shape((16384,), 16, 2, 256),
+    "packed": Shape(DELTA_RULE_SHAPES["gdn-packed"].lengths, 32, 8, 128),
+    "windowed": Shape((16384,), 32, 8, 128, window=1023),
+}
+CPU_SHAPES = {"cpu": Shape((4096,), 8, 2, 128)}
+SHAPES = GPU_SHAPES | CPU_SHAPES
+
+_HEADER = """\
+Times are in milliseconds; 'both' is forward + backward.
+
+| shape    | type     | implementation |  forward | TFLOP/s |     both | TFLOP/s |     / ours |
+| -------- | -------- | -------------- | -------- | ------- | -------- | ------- | ---------- |"""
+
+
+@dataclass
+class Row:
+    shape: str
+    dtype: str
+    implementation: str
+    forward_ms: float | None = None
+    both_ms: float | None = None
+    error: str | None = None
+
+    def line(self, ours: Row) -> str:
+        labels = f"| {self.shape:8} | {self.dtype:8} | {self.implementation:14} |"
+        if self.forward_ms is None or self.both_ms is None:
+            return f"{labels} failed: {self.error}"
+        flop = SHAPES[self.shape].forward_flop() / 1e9
+        forward = f"{self.forward_ms:8.3f} | {flop / self.forward_ms:#7.3g}"
+        both = f"{self.both_ms:8.3f} | {3.5 * flop / self.both_ms:#7.3g}"  # A backward needs five products.
+        ratios = ""
+        if self is not ours and ours.forward_ms and ours.both_ms:
+            ratios = f"{self.forward_ms / ours.forward_ms:.2f}, {self.both_ms / ours.both_ms:.2f}"
+        return f"{labels} {forward} | {both} | {ratios:>10} |"
+
+
+def _sdpa(backend: SDPBackend) -> Operation:
+    def attend(*tensors: Tensor) -> Tensor:
+        q, k, v = (tensor.transpose(0, 1)[None] for tensor in tensors)
+        with sdpa_kernel(backend):
+            output = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        return output.squeeze(0).transpose(0, 1)
+
+    return attend
+
+
+def _varlen_attn(shape: Shape, cu_seqlens: Tensor) -> Operation:
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Any:
+        from torch.nn.attention.varlen import varlen_attn
+
+        longest, window = max(shape.lengths), (-1 if shape.window is None else shape.window, 0)
+        return varlen_attn(q, k, v, cu_seqlens, cu_seqlens, longest, longest, window_size=window)
+
+    return attend
+
+
+def _contenders(shape: Shape, device: str) -> dict[str, Operation]:
+    cu_seqlens = shape.cu_seqlens(device)
+    contenders: dict[str, Operation] = {
+        "deltarelay": lambda q, k, v: varlen_attention(q, k, v, cu_seqlens, causal=True, window=(shape.window, None))
+    }
+    if len(shape.lengths) == 1 and shape.window is None:
+        contenders["sdpa flash"] = _sdpa(SDPBackend.FLASH_ATTENTION)
+        if device == "cuda":
+            contenders["sdpa cudnn"] = _sdpa(SDPBackend.CUDNN_ATTENTION)
+    if device == "cuda":
+        contenders["varlen_attn"] = _varlen_attn(shape, cu_seqlens)
+    return contenders
+
+
+def _measure(row: Row, operation: Operation, tensors: list[Tensor], timer: Timer) -> None:
+    *inputs, grad_output = tensors
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    try:
+        torch.autograd.grad(operation(*leaves), leaves, grad_output)  # A peer may build its kernels at the first call.
+        operation(*inputs)
+        row.forward_ms = timer.flushed(lambda: operation(*inputs))
+        row.both_ms = timer.flushed(lambda: torch.autograd.grad(operation(*leaves), leaves, grad_output))
+    except Exception as error:  # One failure should not cost the other measurements.
+        row.error = " ".join(f"{type(error).__name__}: {error}".split())
+
+
+def report(names: list[str], device: str, dtypes: list[str], timer: Timer) -> list[Row]:
+    """Prints each row as it is measured. No names means the device's shapes."""
+    print(_HEADER, flush=True)
+    rows = []
+    for name, dtype in product(names or (GPU_SHAPES if device == "cuda" else CPU_SHAPES), dtypes):
+        shape = SHAPES[name]
+        tensors = [
+            torch.randn(sum(shape.lengths), heads, shape.size, dtype=getattr(torch, dtype), device=device)
+            for heads in (shape.heads, shape.key_heads, shape.key_heads, shape.heads)
+        ]
+        group: list[Row] = []
+        for label, operation in _contenders(shape, device).items():
+            group.append(Row(name, dtype, label))
+            _measure(group[-1], operation, tensors, timer)
+            print(group[-1].line(group[0]), flush=True)
+        rows += group
+    return rows

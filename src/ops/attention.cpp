@@ -1,0 +1,253 @@
+#include "deltarelay/attention.h"
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "ops/launcher.h"
+
+namespace deltarelay {
+namespace {
+
+AttentionWindow window_of(const AttentionOptions& options) {
+  const auto reach = [](std::optional<std::int64_t> bound) {
+    return std::clamp(bound.value_or(kUnbounded), -kUnbounded, kUnbounded);
+  };
+  return {.lowest = -reach(options.window_left),
+          .highest = std::min(reach(options.window_right), options.causal ? 0 : kUnbounded),
+          .bottom_right = options.bottom_right};
+}
+
+/// `model` is [Tq, H, ...].
+void check_statistics(const Checker& check, std::initializer_list<Argument> statistics, Argument model) {
+  for (const Argument& each : statistics) {
+    check.shape(each, {model.view.shape[0], model.view.shape[1]}, "[Tq, H]");
+    check.dtype(each, DType::float32);
+    check.same_device(each, model);
+  }
+}
+
+/// A call whose inputs have passed validation.
+class Attention {
+ public:
+  explicit Attention(const AttentionInputs& inputs) : inputs_(inputs) {
+    check_tokens();
+    problem_ = {.q = inputs.q, .k = inputs.k, .v = inputs.v, .window = window_of(inputs.options)};
+    problem_.scale = inputs.options.scale.value_or(static_cast<float>(1 / std::sqrt(problem_.key_dim())));
+    if (!std::isfinite(problem_.scale)) check_.fail("scale must be finite, got ", problem_.scale);
+    take_mask();
+    take_documents();
+    problem_.segments = segments_;
+  }
+  Attention(const Attention&) = delete;
+  Attention& operator=(const Attention&) = delete;
+
+  [[nodiscard]] const Checker& checker() const { return check_; }
+  [[nodiscard]] Argument q() const { return {"q", inputs_.q}; }
+
+  [[nodiscard]] std::array<std::int64_t, 3> output_shape() const {
+    return {inputs_.q.shape[0], problem_.heads(), problem_.value_dim()};
+  }
+
+  /// Checks the rest of the call, and returns the function that issues its steps.
+  [[nodiscard]] auto steps(const AttentionForward& call) const {
+    const auto& [output, row_max, row_sum] = call.result;
+    check_result(call.result);
+    check_.writable({{"output", output}, {"row_max", row_max}, {"row_sum", row_sum}}, {q(), k(), v(), mask()});
+    return [this, &call](Launcher& launcher) { launcher.run(AttentionForwardParams{problem_, call.result}); };
+  }
+
+  [[nodiscard]] auto steps(const AttentionBackward& call) const {
+    const auto& [output, row_max, row_sum] = call.result;
+    const Argument grad_output{"grad_output", call.grad_output};
+    const Argument grad_q{"grad_q", call.grad_q};
+    const Argument grad_k{"grad_k", call.grad_k};
+    const Argument grad_v{"grad_v", call.grad_v};
+    check_result(call.result);
+    check_.shape(grad_output, output_shape(), "[Tq, H, DV]");
+    check_.same_dtype(grad_output, q());
+    check_.same_device(grad_output, q());
+    check_.like(grad_q, q());
+    check_.like(grad_k, k());
+    check_.like(grad_v, v());
+    check_.writable(
+        {grad_q, grad_k, grad_v},
+        {q(), k(), v(), mask(), grad_output, {"output", output}, {"row_max", row_max}, {"row_sum", row_sum}});
+    return [this, &call](Launcher& launcher) {
+      launcher.run(
+          AttentionBackwardParams{problem_, call.result, call.grad_output, call.grad_q, call.grad_k, call.grad_v});
+    };
+  }
+
+ private:
+  [[nodiscard]] Argument k() const { return {"k", inputs_.k}; }
+  [[nodiscard]] Argument v() const { return {"v", inputs_.v}; }
+  [[nodiscard]] Argument mask() const { return {"mask", inputs_.mask}; }
+
+  void check_tokens() const {
+    check_.dims(q(), 3, "[Tq, H, D]");
+    check_.dims(k(), 3, "[Tk, HK, D]");
+    check_.dims(v(), 3, "[Tk, HK, DV]");
+    check_.floating(q());
+    const auto& keys = inputs_.k.shape;
+    check_.shape(k(), {keys[0], keys[1], inputs_.q.shape[2]}, "[Tk, HK, D]");
+    check_.shape(v(), {keys[0], keys[1], inputs_.v.shape[2]}, "[Tk, HK, DV]");
+    for (const Argument& each : {q(), k(), v()}) {
+      const auto& shape = each.view.shape;
+      check_.same_dtype(each, q());
+      check_.same_device(each, q());
+      if (shape[0] > kMaxAttentionTokens) {
+        check_.fail(each.name, " must have at most ", kMaxAttentionTokens, " tokens, got ", shape[0]);
+      }
+      constexpr int kMaxHeads = 1 << 16;
+      if (shape[1] < 1 || shape[1] > kMaxHeads) {
+        check_.fail(each.name, " must have from 1 to ", kMaxHeads, " heads, got ", shape[1]);
+      }
+      if (shape[2] < 1 || shape[2] > kMaxAttentionDim) {
+        check_.fail(each.name, " must have a head size from 1 to ", kMaxAttentionDim, ", got ", shape[2]);
+      }
+    }
+    if (inputs_.q.shape[1] % keys[1] != 0) {
+      check_.fail("q must have a multiple of the ", keys[1], " heads of k, got ", inputs_.q.shape[1]);
+    }
+  }
+
+  void take_mask() {
+    if (!inputs_.mask.present()) return;
+    const std::int64_t queries = inputs_.q.shape[0];
+    const std::int64_t keys = inputs_.k.shape[0];
+    problem_.mask = inputs_.mask;
+    if (inputs_.mask.dims == 3) {
+      check_.shape(mask(), {problem_.heads(), queries, keys}, "[H, Tq, Tk]");
+    } else {
+      check_.shape(mask(), {queries, keys}, "[Tq, Tk]");
+      problem_.mask = resized(inputs_.mask.unsqueeze(0), 0, problem_.heads());
+      problem_.mask.strides[0] = 0;
+    }
+    check_.dtype(mask(), DType::boolean);
+    check_.same_device(mask(), q());
+  }
+
+  [[nodiscard]] std::vector<std::int64_t> boundaries_within(Argument argument, Argument tokens) const {
+    std::vector<std::int64_t> boundaries = check_.boundaries(argument);
+    if (boundaries.back() > tokens.view.shape[0]) {
+      check_.fail(argument.name, " must end within the ", tokens.view.shape[0], " tokens of ", tokens.name, ", got ",
+                  boundaries.back());
+    }
+    return boundaries;
+  }
+
+  void take_documents() {
+    const Argument of_queries{"cu_seqlens_q", inputs_.cu_seqlens_q};
+    const bool has_own = inputs_.cu_seqlens_k.present();
+    if (!of_queries.view.present()) {
+      if (has_own) check_.fail("cu_seqlens_k must come with cu_seqlens_q, got it alone");
+      segments_.push_back(problem_.window.document(0, inputs_.q.shape[0], 0, inputs_.k.shape[0]));
+      return;
+    }
+    if (!has_own && inputs_.q.shape[0] != inputs_.k.shape[0]) {
+      check_.fail("cu_seqlens_k must be given where q has ", inputs_.q.shape[0], " tokens and k has ",
+                  inputs_.k.shape[0], ", got none");
+    }
+    const Argument of_keys = has_own ? Argument{"cu_seqlens_k", inputs_.cu_seqlens_k} : of_queries;
+    check_.boundary_tensor(of_queries);
+    check_.boundary_tensor(of_keys);
+    check_.shape(of_keys, shape_of(of_queries.view), "[N + 1]");
+    check_.same_device(of_keys, of_queries);
+    if (of_queries.view.device.type != DeviceType::cpu) {
+      check_.same_device(of_queries, q());
+      problem_.cu_seqlens_q = of_queries.view;
+      problem_.cu_seqlens_k = of_keys.view;
+      return;
+    }
+    const std::vector<std::int64_t> queries = boundaries_within(of_queries, q());
+    const std::vector<std::int64_t> keys = boundaries_within(of_keys, k());
+    for (std::size_t next = 1; next < queries.size(); ++next) {
+      segments_.push_back(problem_.window.document(queries[next - 1], queries[next] - queries[next - 1], keys[next - 1],
+                                                   keys[next] - keys[next - 1]));
+    }
+  }
+
+  void check_result(const AttentionResult& result) const {
+    const Argument output{"output", result.output};
+    check_.shape(output, output_shape(), "[Tq, H, DV]");
+    if (result.output.dtype != DType::float32) check_.same_dtype(output, q());
+    check_.same_device(output, q());
+    check_statistics(check_, {{"row_max", result.row_max}, {"row_sum", result.row_sum}}, q());
+  }
+
+  Checker check_{"varlen_attention"};
+  const AttentionInputs& inputs_;
+  std::vector<AttentionSegment> segments_;
+  AttentionProblem problem_;
+};
+
+template <class Call>
+std::size_t measure(const Call& call, int threads) {
+  const Attention op(call.inputs);
+  return Launcher::workspace_bytes(op.checker(), op.q(), threads, op.steps(call));
+}
+
+template <class Call>
+void launch(const Call& call, const Execution& execution) {
+  const Attention op(call.inputs);
+  Launcher::launch(op.checker(), op.q(), execution, op.steps(call));
+}
+
+bool is_same_view(const TensorView& a, const TensorView& b) {
+  return a.data == b.data && a.dtype == b.dtype && a.strides == b.strides;
+}
+
+void check_merge(const Checker& check, const AttentionMerge& call) {
+  const std::array<Argument, 3> first{{{"the first output", call.first.output},
+                                       {"the first row_max", call.first.row_max},
+                                       {"the first row_sum", call.first.row_sum}}};
+  const std::array<Argument, 3> second{{{"the next output", call.second.output},
+                                        {"the next row_max", call.second.row_max},
+                                        {"the next row_sum", call.second.row_sum}}};
+  const std::array<Argument, 3> merged{{{"the merged output", call.merged.output},
+                                        {"the merged row_max", call.merged.row_max},
+                                        {"the merged row_sum", call.merged.row_sum}}};
+  check.dims(first[0], 3, "[Tq, H, DV]");
+  const std::int64_t size = call.first.output.shape[2];
+  if (size < 1 || size > kMaxAttentionDim) {
+    check.fail(first[0].name, " must have a head size from 1 to ", kMaxAttentionDim, ", got ", size);
+  }
+  for (const auto& [output, row_max, row_sum] : {first, second, merged}) {
+    check.shape(output, shape_of(call.first.output), "[Tq, H, DV]");
+    check.floating(output);
+    check.same_device(output, first[0]);
+    check_statistics(check, {row_max, row_sum}, first[0]);
+  }
+  const TensorView absent;
+  const auto unless_in_place = [&](int index) {
+    return Argument{first[index].name,
+                    is_same_view(first[index].view, merged[index].view) ? absent : first[index].view};
+  };
+  check.writable({merged[0], merged[1], merged[2]},
+                 {unless_in_place(0), unless_in_place(1), unless_in_place(2), second[0], second[1], second[2]});
+}
+
+}  // namespace
+
+std::array<std::int64_t, 3> output_shape(const AttentionForward& call) { return Attention(call.inputs).output_shape(); }
+
+std::size_t workspace_bytes(const AttentionForward& call, int threads) { return measure(call, threads); }
+std::size_t workspace_bytes(const AttentionBackward& call, int threads) { return measure(call, threads); }
+
+std::size_t workspace_bytes(const AttentionMerge& call, int /*threads*/) {
+  check_merge(Checker("merge_attention"), call);
+  return 0;
+}
+
+void run(const AttentionForward& call, const Execution& execution) { launch(call, execution); }
+void run(const AttentionBackward& call, const Execution& execution) { launch(call, execution); }
+
+void run(const AttentionMerge& call, const Execution& execution) {
+  const Checker check("merge_attention");
+  check_merge(check, call);
+  Launcher::launch(check, {"the first output", call.first.output}, execution,
+                   [&](Launcher& launcher) { launcher.run(call); });
+}
+
+}  // namespace deltarelay
