@@ -47,6 +47,7 @@ target_link_libraries(deltarelay_internal PUBLIC deltarelay_options)
 add_subdirectory(src/cpu)
 add_subdirectory(src/cpu/attention)
 add_subdirectory(src/cpu/convolution)
+add_subdirectory(src/cpu/decode)
 add_subdirectory(src/cuda)
 
 find_package(Threads REQUIRED)
@@ -58,7 +59,9 @@ add_library(deltarelay SHARED
   src/ops/convolution.cpp
   src/ops/delta_rule.cpp
   src/ops/delta_rule_checks.cpp
+  src/ops/delta_rule_serving.cpp
   src/ops/documents.cpp
+  src/ops/slots.cpp
   src/ops/system.cpp
   src/parallel/context.cpp
   src/parallel/forecast.cpp

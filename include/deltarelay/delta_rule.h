@@ -34,6 +34,8 @@ struct DeltaRuleOptions {
   std::optional<float> lower_bound;
   /// Lets a piece of a split document forget its entry state once that has shrunk below rounding.
   bool allow_fade = true;
+  /// A document's bits do not depend on what it is packed with. A GPU then never splits one. It excludes a context.
+  bool batch_invariant = false;
 };
 
 /// Tensors are float32, bfloat16 or float16, with any strides, on the device of k.

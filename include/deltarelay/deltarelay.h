@@ -6,5 +6,6 @@
 #include "deltarelay/convolution.h"
 #include "deltarelay/delta_rule.h"
 #include "deltarelay/error.h"
+#include "deltarelay/serving.h"
 #include "deltarelay/system.h"
 #include "deltarelay/tensor.h"

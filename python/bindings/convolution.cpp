@@ -2,6 +2,7 @@
 
 #include "bindings.h"
 #include "deltarelay/context.h"
+#include "slots.h"
 #include "torch_bridge.h"
 
 namespace deltarelay::python {
@@ -12,14 +13,15 @@ using namespace nb::literals;
 constexpr const char* kOp = "causal_conv1d";
 
 /// `tensors` has the order of `Tensors` in _convolution.py.
-ConvolutionInputs inputs_of(const nb::tuple& tensors, bool silu, const Context* context) {
-  return {.x = view_of(tensors[0], kOp, "x"),
-          .weight = view_of(tensors[1], kOp, "weight"),
-          .bias = view_of(tensors[2], kOp, "bias"),
-          .residual = view_of(tensors[3], kOp, "residual"),
-          .initial_state = view_of(tensors[4], kOp, "initial_state"),
-          .cu_seqlens = view_of(tensors[5], kOp, "cu_seqlens"),
-          .cu_seqlens_cpu = view_of(tensors[6], kOp, "cu_seqlens_cpu"),
+ConvolutionInputs inputs_of(const nb::tuple& tensors, bool silu, const Context* context, const char* op = kOp,
+                            const char* state = "initial_state") {
+  return {.x = view_of(tensors[0], op, "x"),
+          .weight = view_of(tensors[1], op, "weight"),
+          .bias = view_of(tensors[2], op, "bias"),
+          .residual = view_of(tensors[3], op, "residual"),
+          .initial_state = view_of(tensors[4], op, state),
+          .cu_seqlens = view_of(tensors[5], op, "cu_seqlens"),
+          .cu_seqlens_cpu = view_of(tensors[6], op, "cu_seqlens_cpu"),
           .activation = silu ? Activation::silu : Activation::none,
           .context = context};
 }
@@ -58,6 +60,18 @@ nb::tuple backward(const nb::tuple& tensors, bool silu, const Context* context, 
   return gradients;
 }
 
+template <class Call>
+nb::object on_pool(const nb::tuple& tensors, bool silu, const nb::tuple& slots) {
+  constexpr bool kDecodes = std::is_same_v<Call, ConvolutionUpdate>;
+  const char* op = kDecodes ? "causal_conv1d_update" : kOp;
+  Call call{.inputs = inputs_of(tensors, silu, nullptr, op, kDecodes ? "cache" : "initial_state"),
+            .slots = slots_of(slots, op)};
+  const Allocator allocator(tensors[0]);
+  nb::object output = allocator.like(call.inputs.x, call.output);
+  Invocation(call.inputs.x.device)(call, allocator);
+  return output;
+}
+
 }  // namespace
 
 void bind_convolution(nb::module_& module) {
@@ -65,6 +79,8 @@ void bind_convolution(nb::module_& module) {
              "save"_a);
   module.def("convolution_backward", &backward, "tensors"_a, "silu"_a, "context"_a.none(), "saved"_a.none(),
              "grad_output"_a, "grad_final_state"_a.none(), "with_residual"_a);
+  module.def("convolution_update", &on_pool<ConvolutionUpdate>, "tensors"_a, "silu"_a, "slots"_a);
+  module.def("convolution_prefill", &on_pool<ConvolutionPrefill>, "tensors"_a, "silu"_a, "slots"_a);
 }
 
 }  // namespace deltarelay::python

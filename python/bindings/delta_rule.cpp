@@ -8,6 +8,7 @@
 
 #include "bindings.h"
 #include "deltarelay/context.h"
+#include "slots.h"
 #include "torch_bridge.h"
 
 namespace deltarelay::python {
@@ -34,7 +35,18 @@ constexpr std::array<TensorField, 10> kTensorFields{{{"q", &DeltaRuleInputs::q},
 constexpr std::size_t kKeysField = 1;
 
 /// The order of `Options` in _arguments.py.
-enum Option : std::uint8_t { kKda, kScale, kL2norm, kSigmoid, kNegative, kVFirst, kGate, kLowerBound, kFade };
+enum Option : std::uint8_t {
+  kKda,
+  kScale,
+  kL2norm,
+  kSigmoid,
+  kNegative,
+  kVFirst,
+  kGate,
+  kLowerBound,
+  kFade,
+  kInvariant
+};
 
 nb::object at(const nb::tuple& options, std::size_t index) { return options[index]; }
 
@@ -55,7 +67,8 @@ DeltaRuleInputs inputs_of(const char* op, const nb::tuple& tensors, const nb::tu
                     .state_v_first = flag(at(options, kVFirst), op, "state_v_first"),
                     .use_gate_in_kernel = flag(at(options, kGate), op, "use_gate_in_kernel"),
                     .lower_bound = number(at(options, kLowerBound), op, "lower_bound"),
-                    .allow_fade = flag(at(options, kFade), op, "allow_fade")};
+                    .allow_fade = flag(at(options, kFade), op, "allow_fade"),
+                    .batch_invariant = flag(at(options, kInvariant), op, "batch_invariant")};
   return inputs;
 }
 
@@ -94,6 +107,30 @@ nb::tuple backward(const nb::tuple& tensors, const nb::tuple& options, const Con
                      allocator.like(inputs.a_log, call.grad_a_log), allocator.like(inputs.dt_bias, call.grad_dt_bias));
   Invocation(inputs.k.device)(call, allocator);
   return gradients;
+}
+
+nb::tuple decode(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& slots,
+                 nb::handle output_final_state) {
+  const char* op = at(options, kKda).is(nb::bool_(true)) ? "fused_recurrent_kda" : "fused_recurrent_gated_delta_rule";
+  DeltaRuleDecode call{.inputs = inputs_of(op, tensors, options, nullptr), .slots = slots_of(slots, op)};
+  const bool with_final_state = flag(output_final_state, op, "output_final_state");
+  if (!call.inputs.k.present()) throw_type_error(op, "k", "a tensor", nb::none());
+  const Allocator allocator(tensors[kKeysField]);
+  const nb::object output = allocator.like(call.inputs.v, call.output);
+  const nb::object final_state =
+      with_final_state ? allocator.tensor(state_shape(call), DType::float32, call.final_state) : nb::none();
+  Invocation(call.inputs.k.device)(call, allocator);
+  return nb::make_tuple(output, final_state);
+}
+
+nb::object prefill(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& slots) {
+  const char* op = op_name(options);
+  DeltaRulePrefill call{.inputs = inputs_of(op, tensors, options, nullptr), .slots = slots_of(slots, op)};
+  if (!call.inputs.k.present()) throw_type_error(op, "k", "a tensor", nb::none());
+  const Allocator allocator(tensors[kKeysField]);
+  nb::object output = allocator.like(call.inputs.v, call.output);
+  Invocation(call.inputs.k.device)(call, allocator);
+  return output;
 }
 
 nb::tuple state_summary(const nb::tuple& tensors, const nb::tuple& options) {
@@ -137,6 +174,8 @@ void bind_delta_rule(nb::module_& module) {
              "save"_a);
   module.def("backward", &backward, "tensors"_a, "options"_a, "context"_a.none(), "saved"_a, "grad_output"_a,
              "grad_final_state"_a.none(), "with_initial_state"_a);
+  module.def("decode", &decode, "tensors"_a, "options"_a, "slots"_a, "output_final_state"_a.none());
+  module.def("prefill", &prefill, "tensors"_a, "options"_a, "slots"_a);
   module.def("chunk_transitions", &chunk_transitions, "tensors"_a, "options"_a, "chunk_size"_a.none());
   module.def("state_summary", &state_summary, "tensors"_a, "options"_a);
   module.def("state_gradient_summary", &state_gradient_summary, "tensors"_a, "options"_a, "grad_output"_a.none());

@@ -2,7 +2,8 @@
 
 from ._attention import merge_attention, varlen_attention
 from ._context import Context, build_cp_context
-from ._convolution import causal_conv1d
+from ._convolution import causal_conv1d, causal_conv1d_update
+from ._decoding import fused_recurrent_gated_delta_rule, fused_recurrent_kda
 from ._delta_rule import chunk_gated_delta_rule, chunk_kda
 from ._native import version as __version__
 from ._summaries import chunk_transitions, state_gradient_summary, state_summary
@@ -12,9 +13,12 @@ __all__ = [
     "__version__",
     "build_cp_context",
     "causal_conv1d",
+    "causal_conv1d_update",
     "chunk_gated_delta_rule",
     "chunk_kda",
     "chunk_transitions",
+    "fused_recurrent_gated_delta_rule",
+    "fused_recurrent_kda",
     "merge_attention",
     "state_gradient_summary",
     "state_summary",

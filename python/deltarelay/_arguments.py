@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ._autocast import autocast, is_autocasting
+
 
 class Tensors(NamedTuple):
     q: Tensor | None
@@ -19,6 +21,9 @@ class Tensors(NamedTuple):
     cu_seqlens: Tensor | None = None
     cu_seqlens_cpu: Tensor | None = None
 
+    def autocast(self) -> Tensors:
+        return Tensors(autocast(self.q), autocast(self.k), autocast(self.v), *self[3:]) if is_autocasting() else self
+
 
 class Options(NamedTuple):
     kda: bool
@@ -30,6 +35,7 @@ class Options(NamedTuple):
     use_gate_in_kernel: bool = False
     lower_bound: float | None = None
     allow_fade: bool = True
+    batch_invariant: bool = False
 
 
 TENSOR_COUNT = len(Tensors._fields)

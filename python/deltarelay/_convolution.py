@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from . import _native
+from ._autocast import autocast, is_autocasting
 from ._autograd import Results, refuse_second_derivative, wants_gradient
 from ._context import Context, call_under
 from ._operators import fake_like, is_tracing, without_none, zeros_if_none
+from ._slots import Slots, call_in_place, refuse_context, register_in_place
 
 
 class Tensors(NamedTuple):
@@ -25,9 +27,15 @@ class Tensors(NamedTuple):
     def for_backward(self) -> Tensors:
         return self._replace(residual=None, cu_seqlens_cpu=None)
 
+    def autocast(self) -> Tensors:
+        if not is_autocasting():
+            return self
+        return Tensors(autocast(self.x), self.weight, self.bias, autocast(self.residual), *self[4:])
+
 
 _TENSOR_COUNT = len(Tensors._fields)
 _RESIDUAL = Tensors._fields.index("residual")
+_SCHEMA = f"Tensor x, Tensor weight, {', '.join(f'Tensor? {name}' for name in Tensors._fields[2:])}, bool silu"
 
 
 def causal_conv1d(
@@ -43,6 +51,12 @@ def causal_conv1d(
     cu_seqlens_cpu: Tensor | None = None,
     chunk_indices: Tensor | None = None,
     cp_context: Context | None = None,
+    *,
+    batch_invariant: bool = False,
+    state_indices: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+    checkpoint_indices: Tensor | None = None,
+    checkpoint_every: int | None = None,
 ) -> Results:
     """y[t] = activation(bias + sum(weight[:, i] * x[t - (W - 1) + i])) + residual[t], restarting at each document.
 
@@ -57,23 +71,92 @@ def causal_conv1d(
         cu_seqlens: the N + 1 document boundaries, for B = 1. Tokens past the last are padding.
         cu_seqlens_cpu: a host copy of `cu_seqlens`, which is then checked in full.
         cp_context: the tensors hold this rank's tokens, and the context's boundaries replace `cu_seqlens`.
+        batch_invariant: refuses a context. Without one, a document's bits never depend on what it is packed with.
+        state_indices, has_initial_state, checkpoint_indices, checkpoint_every: as for `chunk_gated_delta_rule`. The
+            pool is [slots, D, W], of any of the three types.
         backend, chunk_indices: tuning hints, which have no effect.
 
     Returns:
         The output [B, T, D], and the final state or None.
     """
-    if isinstance(initial_state, Tensor) and initial_state.dtype in (torch.bfloat16, torch.float16):
+    op = "causal_conv1d"
+    if batch_invariant and cp_context is not None:
+        raise ValueError(f"{op}: batch_invariant must be off under a context, where the cuts depend on the packing")
+    slots = Slots(state_indices, has_initial_state, None, checkpoint_indices, checkpoint_every)
+    in_place = slots.any_given()
+    if not in_place and isinstance(initial_state, Tensor) and initial_state.dtype in (torch.bfloat16, torch.float16):
         initial_state = initial_state.float()
-    tensors = Tensors(x, weight, bias, residual, initial_state, cu_seqlens, cu_seqlens_cpu)
-    return call_under("causal_conv1d", cp_context, _call, tensors, activation, output_final_state)
+    tensors = Tensors(x, weight, bias, residual, initial_state, cu_seqlens, cu_seqlens_cpu).autocast()
+    if in_place:
+        refuse_context(op, cp_context)
+        output = call_in_place(op, "convolution_prefill", _prefill, tensors, _is_silu(op, activation), *slots)
+        return output, initial_state if output_final_state else None
+    return call_under(op, cp_context, _call, tensors, activation, output_final_state)
+
+
+def causal_conv1d_update(
+    x: Tensor,
+    cache: Tensor,
+    residual: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    *,
+    cu_seqlens: Tensor | None = None,
+    state_indices: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+    num_accepted_tokens: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`causal_conv1d` for a few tokens of each of N sequences, in place on their states. It has no gradient.
+
+    Args:
+        x: [N, T, D]; for one token each, also [N, D] or [1, N, D]. With `cu_seqlens`, [T, D] or [1, T, D].
+        cache: [N, D, W], or a pool [slots, D, W] with `state_indices`; float32, bfloat16 or float16.
+        weight: [D, W]. It must be given.
+        state_indices, has_initial_state, num_accepted_tokens: as for `fused_recurrent_gated_delta_rule`.
+
+    Returns:
+        The output, of the shape of x, and `cache`.
+    """
+    op = "causal_conv1d_update"
+    rows = cache if state_indices is None else state_indices
+    if not (isinstance(x, Tensor) and isinstance(weight, Tensor) and isinstance(rows, Tensor)):
+        given = {"x": x, "weight": weight, "cache" if state_indices is None else "state_indices": rows}
+        name = next(name for name, value in given.items() if not isinstance(value, Tensor))
+        raise TypeError(f"{op}: {name} must be a tensor, got {type(given[name]).__name__}")
+
+    def as_batch(tokens: Any) -> Any:
+        if not isinstance(tokens, Tensor):
+            return tokens
+        if tokens.dim() == 2:
+            return tokens.unsqueeze(1 if cu_seqlens is None else 0)
+        one_row_of_many = cu_seqlens is None and tokens.dim() == 3 and tokens.shape[0] == 1 and rows.shape[:1] != (1,)
+        return tokens.transpose(0, 1) if one_row_of_many else tokens
+
+    tensors = Tensors(as_batch(x), weight, bias, as_batch(residual), cache, cu_seqlens, None).autocast()
+    slots = Slots(state_indices, has_initial_state, num_accepted_tokens)
+    output = call_in_place(op, "convolution_update", _update, tensors, _is_silu(op, activation), *slots)
+    return output if tensors.x is x else output.view(x.shape), cache
+
+
+def _is_silu(op: str, activation: str | None) -> bool:
+    if activation not in (None, "silu", "swish"):
+        raise ValueError(f"{op}: activation must be None, 'silu' or 'swish', got {activation!r}")
+    return activation is not None
+
+
+def _update(*arguments: Any) -> Tensor:
+    return _native.convolution_update(arguments, arguments[_TENSOR_COUNT], arguments[_TENSOR_COUNT + 1 :])
+
+
+def _prefill(*arguments: Any) -> Tensor:
+    return _native.convolution_prefill(arguments, arguments[_TENSOR_COUNT], arguments[_TENSOR_COUNT + 1 :])
 
 
 def _call(
     context: _native.Context | None, tensors: Tensors, activation: str | None, output_final_state: bool
 ) -> Results:
-    if activation not in (None, "silu", "swish"):
-        raise ValueError(f"causal_conv1d: activation must be None, 'silu' or 'swish', got {activation!r}")
-    silu = activation is not None
+    silu = _is_silu("causal_conv1d", activation)
     if context is None and is_tracing():
         output, final_state = torch.ops.deltarelay.convolution(*tensors, silu, bool(output_final_state))
         return output, final_state if output_final_state else None
@@ -146,10 +229,9 @@ def _gradients(ctx: Any, grad_output: Tensor | None, grad_final_state: Tensor | 
 
 def _register() -> torch.library.Library:
     library = torch.library.Library("deltarelay", "FRAGMENT")
-    shared = f"Tensor x, Tensor weight, {', '.join(f'Tensor? {name}' for name in Tensors._fields[2:])}, bool silu"
-    library.define(f"convolution({shared}, bool output_final_state) -> (Tensor, Tensor)")
+    library.define(f"convolution({_SCHEMA}, bool output_final_state) -> (Tensor, Tensor)")
     library.define(
-        f"convolution_backward({shared}, Tensor grad_output, Tensor? grad_final_state, bool with_residual)"
+        f"convolution_backward({_SCHEMA}, Tensor grad_output, Tensor? grad_final_state, bool with_residual)"
         " -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
     )
     for name, implementation, fake in (
@@ -165,3 +247,5 @@ def _register() -> torch.library.Library:
 
 
 _LIBRARY = _register()  # The operators last as long as this object.
+register_in_place("convolution_update", _SCHEMA, _update, 0)
+register_in_place("convolution_prefill", _SCHEMA, _prefill, 0)

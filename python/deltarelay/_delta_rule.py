@@ -9,6 +9,8 @@ from . import _native
 from ._arguments import Options, Tensors
 from ._autograd import delta_rule
 from ._context import Context, call_under
+from ._serving import prefill
+from ._slots import Slots, refuse_context
 
 
 def chunk_gated_delta_rule(
@@ -33,7 +35,12 @@ def chunk_gated_delta_rule(
     dt_bias: Tensor | None = None,
     lower_bound: float | None = None,
     allow_fade: bool = True,
+    batch_invariant: bool = False,
     check_values: bool = False,
+    state_indices: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+    checkpoint_indices: Tensor | None = None,
+    checkpoint_every: int | None = None,
     chunk_size: int | None = None,
     chunk_indices: Tensor | None = None,
     safe_gate: bool = False,
@@ -59,7 +66,13 @@ def chunk_gated_delta_rule(
         use_gate_in_kernel: the log decay is -exp(A_log) * softplus(g + dt_bias), or, with `lower_bound`,
             lower_bound * sigmoid(exp(A_log) * (g + dt_bias)). `A_log` and `dt_bias` are [HV].
         allow_fade: let a piece of a split document forget its entry state once that has shrunk below rounding.
+        batch_invariant: a document's bits do not depend on what it is packed with. It excludes a context.
         check_values: raise if g or beta is out of range, or `cu_seqlens` is bad. This waits for the device.
+        state_indices: [N], each document's slot, or -1 for padding. `initial_state` is then a pool [slots, HV, K, V],
+            which is overwritten and is the final state. Such a call has no gradient and no context.
+        has_initial_state: bool [N]; False starts a document from zero, whatever its slot holds.
+        checkpoint_indices, checkpoint_every: [N, C] and n. The state after (c + 1) * n of a document's tokens also
+            goes to the slot in column c, unless that is -1.
         chunk_size, chunk_indices, safe_gate, disable_recompute, backend: tuning hints, which have no effect.
 
     Returns:
@@ -76,8 +89,12 @@ def chunk_gated_delta_rule(
         use_gate_in_kernel,
         lower_bound,
         allow_fade,
+        batch_invariant,
     )
-    return call_under("chunk_gated_delta_rule", cp_context, _call, tensors, options, output_final_state, check_values)
+    slots = Slots(state_indices, has_initial_state, None, checkpoint_indices, checkpoint_every)
+    return call_under(
+        "chunk_gated_delta_rule", cp_context, _call, tensors, options, slots, output_final_state, check_values
+    )
 
 
 def chunk_kda(
@@ -105,7 +122,12 @@ def chunk_kda(
     A_log: Tensor | None = None,
     dt_bias: Tensor | None = None,
     allow_fade: bool = True,
+    batch_invariant: bool = False,
     check_values: bool = False,
+    state_indices: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+    checkpoint_indices: Tensor | None = None,
+    checkpoint_every: int | None = None,
     chunk_size: int | None = None,
     chunk_indices: Tensor | None = None,
     backend: str | None = None,
@@ -128,16 +150,27 @@ def chunk_kda(
         use_gate_in_kernel,
         lower_bound,
         allow_fade,
+        batch_invariant,
     )
-    return call_under("chunk_kda", cp_context, _call, tensors, options, output_final_state, check_values)
+    slots = Slots(state_indices, has_initial_state, None, checkpoint_indices, checkpoint_every)
+    return call_under("chunk_kda", cp_context, _call, tensors, options, slots, output_final_state, check_values)
 
 
 def _call(
-    context: _native.Context | None, tensors: Tensors, options: Options, output_final_state: bool, check_values: bool
+    context: _native.Context | None,
+    tensors: Tensors,
+    options: Options,
+    slots: Slots,
+    output_final_state: bool,
+    check_values: bool,
 ) -> tuple[Tensor, Tensor | None]:
+    op = "chunk_kda" if options.kda else "chunk_gated_delta_rule"
+    tensors = tensors.autocast()
     if check_values:
-        op = "chunk_kda" if options.kda else "chunk_gated_delta_rule"
         tensors = _with_values_checked(op, tensors, options, packed=context is None)
+    if slots.any_given():
+        refuse_context(op, context)
+        return prefill(op, tensors, options, slots, output_final_state)
     return delta_rule(tensors, options, context, output_final_state)
 
 

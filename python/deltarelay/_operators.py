@@ -10,11 +10,11 @@ from torch import Tensor
 from . import _native
 from ._arguments import ARGUMENT_COUNT, DIFFERENTIABLE_COUNT, TENSOR_COUNT, Options, Tensors
 
-_ARGUMENTS = (
+SCHEMA = (
     "Tensor? q, Tensor k, Tensor? v, Tensor g, Tensor beta, Tensor? initial_state, Tensor? A_log, Tensor? dt_bias, "
     "Tensor? cu_seqlens, Tensor? cu_seqlens_cpu, bool kda, float? scale, bool use_qk_l2norm_in_kernel, "
     "bool use_beta_sigmoid_in_kernel, bool allow_neg_eigval, bool state_v_first, bool use_gate_in_kernel, "
-    "float? lower_bound, bool allow_fade"
+    "float? lower_bound, bool allow_fade, bool batch_invariant"
 )
 
 
@@ -55,6 +55,15 @@ def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
     # The back end decides how much it saves.
     saved = tensors.k.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.uint8) if save else None
     return without_none((fake_like(tensors.v), final_state, saved), tensors.k)
+
+
+def _decode(*arguments: Any) -> tuple[Tensor, ...]:
+    tensors, options, (output_final_state,) = _split(arguments)
+    return without_none(_native.decode(tensors, options, (None,) * 5, output_final_state), tensors.k)
+
+
+def _fake_decode(*arguments: Any) -> tuple[Tensor, ...]:
+    return _fake_forward(*arguments, False)[:2]
 
 
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
@@ -121,10 +130,11 @@ def _register() -> torch.library.Library:
             _backward,
             _fake_backward,
         ),
+        ("delta_rule_decode", ", bool output_final_state", 2, _decode, _fake_decode),
         ("state_summary", "", 2, _state_summary, _fake_state_summary),
         ("state_gradient_summary", ", Tensor grad_output", 1, _state_gradient_summary, _fake_state_gradient_summary),
     ):
-        library.define(f"{name}({_ARGUMENTS}{more_arguments}) -> ({', '.join(['Tensor'] * results)})")
+        library.define(f"{name}({SCHEMA}{more_arguments}) -> ({', '.join(['Tensor'] * results)})")
         library.impl(name, implementation, "CompositeExplicitAutograd")
         torch.library.register_fake(f"deltarelay::{name}", fake, lib=library)
     torch.library.register_autograd(

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from . import _native
 from ._arguments import Options, Tensors, on_host
+from ._autocast import autocast
 from ._operators import is_tracing
 
 
@@ -23,7 +24,7 @@ def state_summary(
     The shape of g tells GDN from KDA. The results are float32 and have no gradient. With `allow_fade`, an M that has
     shrunk below rounding may come back as zero, which is faster.
     """
-    tensors = Tensors(None, k, v, g, beta, cu_seqlens=cu_seqlens)
+    tensors = Tensors(None, k, v, g, beta, cu_seqlens=cu_seqlens).autocast()
     options = Options(_is_kda(g), allow_fade=allow_fade)
     if is_tracing():
         state, transition = torch.ops.deltarelay.state_summary(*tensors, *options)
@@ -44,7 +45,8 @@ def state_gradient_summary(
     allow_fade: bool = False,
 ) -> Tensor:
     """G [N, HV, K, V] such that grad_initial_state = M^T @ grad_final_state + G. See `state_summary`."""
-    tensors = Tensors(q, k, None, g, beta, cu_seqlens=cu_seqlens)
+    tensors = Tensors(q, k, None, g, beta, cu_seqlens=cu_seqlens).autocast()
+    grad_output = autocast(grad_output)
     options = Options(_is_kda(g), scale, allow_fade=allow_fade)
     if is_tracing():
         gradient: Tensor = torch.ops.deltarelay.state_gradient_summary(*tensors, *options, grad_output)

@@ -30,6 +30,7 @@ endfunction()
 
 deltarelay_add_kernels(deltarelay_cuda_general ${DELTARELAY_CUDA_GENERAL_SOURCES})
 deltarelay_add_kernels(deltarelay_cuda_convolution ${DELTARELAY_CUDA_CONVOLUTION_SOURCES})
+deltarelay_add_kernels(deltarelay_cuda_decode ${DELTARELAY_CUDA_DECODE_SOURCES})
 deltarelay_add_kernels(deltarelay_cuda_hopper ${DELTARELAY_CUDA_HOPPER_SOURCES})
 set_target_properties(deltarelay_cuda_hopper PROPERTIES CUDA_ARCHITECTURES OFF)
 target_compile_options(deltarelay_cuda_hopper PRIVATE -gencode=arch=compute_90a,code=sm_90a)

@@ -8,3 +8,4 @@ set(DELTARELAY_CUDA_HOPPER_SOURCES
   hopper/backward_kda.cu hopper/backward_gdn.cu hopper/scan_outputs.cu hopper/state_summary.cu
   hopper/gradient_summary.cu)
 set(DELTARELAY_CUDA_CONVOLUTION_SOURCES convolution/kernels.cu)
+set(DELTARELAY_CUDA_DECODE_SOURCES decode/kernels.cu)

@@ -7,8 +7,10 @@
 
 #include "cpu/attention/kernels.h"
 #include "cpu/convolution/kernels.h"
+#include "cpu/decode/kernels.h"
 #include "cuda/backend.h"
 #include "cuda/convolution/kernels.h"
+#include "cuda/decode/kernels.h"
 
 namespace deltarelay {
 namespace {
@@ -37,7 +39,8 @@ Backend cuda_backend(const Checker& check, Argument argument) {
     check.fail(argument.name, " must be on a GPU of compute capability 8.0 or later, got ", properties.name, " (",
                properties.major, ".", properties.minor, ")");
   }
-  return {cuda::delta_rule_kernels(chosen_kernel_family(check)), cuda::tensor_kernels(), cuda::convolution_kernels()};
+  return {cuda::delta_rule_kernels(chosen_kernel_family(check)), cuda::tensor_kernels(), cuda::convolution_kernels(),
+          cuda::decode_kernels()};
 }
 #else
 Backend cuda_backend(const Checker& check, Argument argument) {
@@ -68,7 +71,8 @@ Backend backend_for(const Checker& check, Argument argument) {
   if (argument.view.device.type == DeviceType::cuda) return cuda_backend(check, argument);
   const cpu::InstructionSet instruction_set = chosen_instruction_set(check);
   return {cpu::delta_rule_kernels(instruction_set), cpu::tensor_kernels(instruction_set),
-          cpu::convolution_kernels(instruction_set), &cpu::attention_kernels(instruction_set)};
+          cpu::convolution_kernels(instruction_set), cpu::decode_kernels(instruction_set),
+          &cpu::attention_kernels(instruction_set)};
 }
 
 }  // namespace deltarelay

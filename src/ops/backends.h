@@ -5,6 +5,7 @@
 #include "cpu/backend.h"
 #include "ops/attention_kernels.h"
 #include "ops/convolution_kernels.h"
+#include "ops/decode_kernels.h"
 #include "ops/kernels.h"
 
 namespace deltarelay {
@@ -13,6 +14,7 @@ struct Backend {
   const DeltaRuleKernels& delta_rule;
   const TensorKernels& tensor;
   const ConvolutionKernels& convolution;
+  const DecodeKernels& decode;
   const AttentionKernels* attention = nullptr;  ///< Null on a GPU.
 };
 

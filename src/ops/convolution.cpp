@@ -1,16 +1,20 @@
 #include "deltarelay/convolution.h"
 
+#include "deltarelay/serving.h"
 #include "ops/documents.h"
+#include "ops/slots.h"
 #include "ops/staging.h"
 #include "parallel/halo.h"
 
 namespace deltarelay {
 namespace {
 
+constexpr const char* kOp = "causal_conv1d";
+
 /// A call whose inputs have passed validation.
 class Convolution {
  public:
-  explicit Convolution(const ConvolutionInputs& inputs) : inputs_(inputs) {
+  explicit Convolution(const ConvolutionInputs& inputs, const char* op = kOp) : check_(op), inputs_(inputs) {
     check_.dims(x(), 3, "[B, T, D]");
     check_.floating(x());
     const std::int64_t channels = inputs.x.shape[2];
@@ -106,6 +110,39 @@ class Convolution {
     };
   }
 
+  /// In prefill the ordinary forward runs from zero states, and an update then mends each sequence's first tokens.
+  [[nodiscard]] auto steps(Argument pool, const Slots& slots, const TensorView& output, Phase phase) const {
+    check_.dims(pool, 3, "[slots, D, W]");
+    const bool indexed = slots.state_indices.present();
+    check_.shape(
+        pool,
+        {indexed || phase == Phase::prefill ? pool.view.shape[0] : documents_.count, problem_.channels, problem_.width},
+        indexed ? "[slots, D, W]" : "[N, D, W]");
+    check_.floating(pool);
+    check_.same_device(pool, x());
+    check_.like({"output", output}, x());
+    check_.writable({{"output", output}, pool}, {x(), weight(), bias(), residual()});
+    const ConvolutionUpdateParams checked{
+        .problem = problem_,
+        .sequences = checked_sequences(check_, x(), documents_, slots, pool.view.shape[0], phase),
+        .pool = pool.view,
+        .residual = inputs_.residual,
+        .output = output,
+        .after_forward = phase == Phase::prefill};
+    return [this, checked](Launcher& launcher) {
+      ConvolutionUpdateParams params = checked;
+      Staging staging(documents_, launcher, true);
+      staging.input(params.problem.x);
+      staging.input(params.residual);
+      staging.output(params.output);
+      params.sequences = with_boundaries(params.sequences, documents_, launcher);
+      params.problem.cu_seqlens = params.sequences.cu_seqlens;
+      if (params.after_forward) launcher.run(ConvolutionForwardParams{params.problem, params.residual, params.output});
+      launcher.run(params);
+      staging.finish();
+    };
+  }
+
  private:
   [[nodiscard]] Argument weight() const { return {"weight", inputs_.weight}; }
   [[nodiscard]] Argument bias() const { return {"bias", inputs_.bias}; }
@@ -131,7 +168,7 @@ class Convolution {
     staging.finish();
   }
 
-  Checker check_{"causal_conv1d"};
+  Checker check_;
   const ConvolutionInputs& inputs_;
   Documents documents_;
   ConvolutionProblem problem_;
@@ -141,6 +178,31 @@ template <class Call>
 std::size_t measure(const Call& call, int threads) {
   const Convolution convolution(call.inputs);
   return Launcher::workspace_bytes(convolution.checker(), convolution.x(), threads, convolution.steps(call));
+}
+
+/// Calls `use(op, steps)` for a call on a pool.
+template <class Call, class Use>
+auto with_pooled(const Call& call, Use use) {
+  constexpr bool kDecodes = std::is_same_v<Call, ConvolutionUpdate>;
+  const char* name = kDecodes ? "causal_conv1d_update" : kOp;
+  const ConvolutionInputs inputs = without_pool(Checker(name), call.inputs, true);
+  const Convolution op(inputs, name);
+  return use(op, op.steps({kDecodes ? "cache" : "initial_state", call.inputs.initial_state}, call.slots, call.output,
+                          kDecodes ? Phase::decode : Phase::prefill));
+}
+
+template <class Call>
+std::size_t measure_pooled(const Call& call, int threads) {
+  return with_pooled(call, [&](const Convolution& op, const auto& steps) {
+    return Launcher::workspace_bytes(op.checker(), op.x(), threads, steps);
+  });
+}
+
+template <class Call>
+void launch_pooled(const Call& call, const Execution& execution) {
+  with_pooled(call, [&](const Convolution& op, const auto& steps) {
+    Launcher::launch(op.checker(), op.x(), execution, steps);
+  });
 }
 
 }  // namespace
@@ -153,6 +215,8 @@ std::size_t saved_bytes(const ConvolutionForward& call) { return Convolution(cal
 
 std::size_t workspace_bytes(const ConvolutionForward& call, int threads) { return measure(call, threads); }
 std::size_t workspace_bytes(const ConvolutionBackward& call, int threads) { return measure(call, threads); }
+std::size_t workspace_bytes(const ConvolutionUpdate& call, int threads) { return measure_pooled(call, threads); }
+std::size_t workspace_bytes(const ConvolutionPrefill& call, int threads) { return measure_pooled(call, threads); }
 
 void run(const ConvolutionForward& call, const Execution& execution) {
   const Convolution op(call.inputs);
@@ -165,5 +229,8 @@ void run(const ConvolutionBackward& call, const Execution& execution) {
   const Convolution op(call.inputs);
   Launcher::launch(op.checker(), op.x(), execution, op.steps(call));
 }
+
+void run(const ConvolutionUpdate& call, const Execution& execution) { launch_pooled(call, execution); }
+void run(const ConvolutionPrefill& call, const Execution& execution) { launch_pooled(call, execution); }
 
 }  // namespace deltarelay

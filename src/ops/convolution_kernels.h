@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "deltarelay/tensor.h"
+#include "ops/sequences.h"
 
 namespace deltarelay {
 
@@ -47,6 +48,23 @@ struct ConvolutionBackwardParams {
   TensorView grad_initial_state;  ///< Optional.
 };
 
+/// Continues each sequence from its slot, and leaves its states in the pool. `problem` has no initial state.
+struct ConvolutionUpdateParams {
+  ConvolutionProblem problem;
+  Sequences sequences;
+  TensorView pool;  ///< [slots, D, W], any of the three float types.
+  TensorView residual;
+  TensorView output;
+  /// The output holds a forward from zero states already, so only the tokens that see a state are written again.
+  bool after_forward = false;
+
+  [[nodiscard]] constexpr std::int64_t outputs_of(const Sequence& sequence) const {
+    if (!after_forward) return sequence.length;
+    if (sequence.padding) return sequence.index == sequences.count ? 0 : sequence.length;
+    return sequence.first_slot == kNoSlot ? 0 : clamped(problem.width - 1, 0, sequence.length);
+  }
+};
+
 /// Row r of `result` is the sum of the rows `table[i]` of `source`, for i from `table[r]` up to `table[r + 1]`.
 struct RowSumParams {
   TensorView source;  ///< Contiguous float32 [rows, D].
@@ -63,6 +81,7 @@ class ConvolutionKernels {
 
   virtual void run(const ConvolutionForwardParams& params, const Execution& execution) const = 0;
   virtual void run(const ConvolutionBackwardParams& params, const Execution& execution) const = 0;
+  virtual void run(const ConvolutionUpdateParams& params, const Execution& execution) const = 0;
   virtual void run(const RowSumParams& params, const Execution& execution) const = 0;
 };
 

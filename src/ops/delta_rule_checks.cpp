@@ -10,10 +10,6 @@
 namespace deltarelay {
 namespace {
 
-const char* op_name(const DeltaRuleInputs& inputs) {
-  return inputs.options.rule == DeltaRule::kda ? "chunk_kda" : "chunk_gated_delta_rule";
-}
-
 TensorView without_unit_dims(TensorView view) {
   for (int dim = view.dims - 1; dim >= 0; --dim) {
     if (view.shape[dim] == 1) view = view.select(dim, 0);
@@ -30,6 +26,10 @@ TensorView values_for(const DeltaRuleInputs& inputs) {
 }
 
 }  // namespace
+
+const char* chunk_op_name(const DeltaRuleInputs& inputs) {
+  return inputs.options.rule == DeltaRule::kda ? "chunk_kda" : "chunk_gated_delta_rule";
+}
 
 CheckedInputs::CheckedInputs(const char* op, const DeltaRuleInputs& inputs, Argument values)
     : check_(op), inputs_(inputs) {
@@ -48,7 +48,8 @@ CheckedInputs::CheckedInputs(const char* op, const DeltaRuleInputs& inputs, Argu
   initial_state_ = state({"initial_state", inputs.initial_state});
 }
 
-CheckedInputs::CheckedInputs(const DeltaRuleInputs& inputs) : CheckedInputs(op_name(inputs), inputs, {"v", inputs.v}) {
+CheckedInputs::CheckedInputs(const char* op, const DeltaRuleInputs& inputs)
+    : CheckedInputs(op, inputs, {"v", inputs.v}) {
   check_.like({"q", inputs_.q}, keys());
   problem_.q = inputs_.q;
   problem_.v = inputs_.v;
@@ -134,6 +135,10 @@ void CheckedInputs::check_options() {
   if (options.use_beta_sigmoid_in_kernel) problem_.beta_sigmoid_scale = options.allow_neg_eigval ? 2 : 1;
   problem_.normalize_qk = options.use_qk_l2norm_in_kernel;
   problem_.allow_fade = options.allow_fade;
+  problem_.batch_invariant = options.batch_invariant;
+  if (options.batch_invariant && inputs_.context != nullptr) {
+    check_.fail("batch_invariant must be off under a context, where the cuts depend on the packing, got it on");
+  }
 }
 
 void CheckedInputs::check_gate() {
@@ -183,11 +188,22 @@ std::size_t CheckedInputs::saved_bytes() const {
 
 TensorView CheckedInputs::state(Argument argument) const {
   if (!argument.view.present()) return {};
-  const bool v_first = inputs_.options.state_v_first;
-  check_.shape(argument, state_shape(), v_first ? "[N, HV, V, K]" : "[N, HV, K, V]");
+  return states(argument, documents_.state_rows, inputs_.options.state_v_first ? "[N, HV, V, K]" : "[N, HV, K, V]");
+}
+
+TensorView CheckedInputs::pool(Argument argument) const {
+  const char* symbols = inputs_.options.state_v_first ? "[slots, HV, V, K]" : "[slots, HV, K, V]";
+  check_.dims(argument, 4, symbols);
+  return states(argument, argument.view.shape[0], symbols);
+}
+
+TensorView CheckedInputs::states(Argument argument, std::int64_t rows, const char* symbols) const {
+  StateShape shape = state_shape();
+  shape[0] = rows;
+  check_.shape(argument, shape, symbols);
   check_.dtype(argument, DType::float32);
   check_.same_device(argument, keys());
-  return v_first ? argument.view.transpose(2, 3) : argument.view;
+  return inputs_.options.state_v_first ? argument.view.transpose(2, 3) : argument.view;
 }
 
 TensorView CheckedInputs::per_head(Argument argument, int channels) const {

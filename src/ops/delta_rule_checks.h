@@ -11,11 +11,14 @@
 
 namespace deltarelay {
 
+const char* chunk_op_name(const DeltaRuleInputs& inputs);
+
 /// The inputs of a call that have passed validation. Under a context, the problem is this rank's share.
 class CheckedInputs {
  public:
-  explicit CheckedInputs(const DeltaRuleForward& call) : CheckedInputs(call.inputs) {}
-  explicit CheckedInputs(const DeltaRuleBackward& call) : CheckedInputs(call.inputs) {}
+  CheckedInputs(const char* op, const DeltaRuleInputs& inputs);
+  explicit CheckedInputs(const DeltaRuleForward& call) : CheckedInputs(chunk_op_name(call.inputs), call.inputs) {}
+  explicit CheckedInputs(const DeltaRuleBackward& call) : CheckedInputs(chunk_op_name(call.inputs), call.inputs) {}
   explicit CheckedInputs(const StateSummary& call);
   explicit CheckedInputs(const StateGradientSummary& call);
   explicit CheckedInputs(const ChunkTransitions& call);
@@ -25,6 +28,8 @@ class CheckedInputs {
   [[nodiscard]] DeltaRuleBackwardParams params(const DeltaRuleBackward& call) const;
   [[nodiscard]] StateSummaryParams params(const StateSummary& call) const;
   [[nodiscard]] GradientSummaryParams params(const StateGradientSummary& call) const;
+  /// States with any number of rows, as [slots, HV, K, V].
+  [[nodiscard]] TensorView pool(Argument argument) const;
 
   [[nodiscard]] const Checker& checker() const { return check_; }
   [[nodiscard]] Argument keys() const { return {"k", inputs_.k}; }
@@ -34,7 +39,6 @@ class CheckedInputs {
   [[nodiscard]] const Documents& documents() const { return documents_; }
 
  private:
-  explicit CheckedInputs(const DeltaRuleInputs& inputs);
   /// `values` is the argument that has the shape [B, T, HV, V].
   CheckedInputs(const char* op, const DeltaRuleInputs& inputs, Argument values);
 
@@ -42,6 +46,8 @@ class CheckedInputs {
   void check_options();
   void check_gate();
   void check_summary() const;
+
+  [[nodiscard]] TensorView states(Argument argument, std::int64_t rows, const char* symbols) const;
 
   // An absent argument stays absent.
   [[nodiscard]] TensorView state(Argument argument) const;                   // as [N, HV, K, V]

@@ -48,6 +48,8 @@ struct DeltaRuleProblem {
   float beta_sigmoid_scale = 0;  ///< 0 takes beta as it is; 1 or 2 takes that multiple of sigmoid(beta).
   /// Whether a summary may stop where its transition has fallen below `fade_threshold`, and call M zero.
   bool allow_fade = false;
+  /// Whether a document's bits must not depend on the other documents, on its place among them, or on T.
+  bool batch_invariant = false;
 
   [[nodiscard]] int decay_channels() const { return decay_per_channel ? key_dim : 1; }
   [[nodiscard]] float fade_threshold() const { return k.dtype == DType::float32 ? 0x1p-24F : 0x1p-20F; }

@@ -78,6 +78,24 @@ class Launcher {
     }
   }
 
+  void run(const ConvolutionUpdateParams& params) {
+    if (live_) backend_.convolution.run(params, execution_);
+  }
+
+  void run(const DecodeParams& params) {
+    if (live_) {
+      backend_.decode.run(params, execution_);
+    } else {
+      kernel_bytes_ = std::max(kernel_bytes_, backend_.decode.workspace_bytes(params, execution_.threads));
+    }
+  }
+
+  /// The steps around a prefill.
+  template <class Params>
+  void move_states(const Params& params) const {
+    if (live_) backend_.decode.run(params, execution_);
+  }
+
   void run(const AttentionForwardParams& params) { attend(params); }
   void run(const AttentionBackwardParams& params) { attend(params); }
 

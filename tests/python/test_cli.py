@@ -6,7 +6,7 @@ import pytest
 
 import deltarelay
 import oracle
-from deltarelay._bench import command, convolution, implementations
+from deltarelay._bench import command, convolution, decoding, implementations
 from deltarelay._bench.workloads import Shape, make_inputs
 from deltarelay._cli import main
 
@@ -21,13 +21,20 @@ def test_info_names_the_instruction_set_in_use(monkeypatch):
 def test_bench_writes_a_table_and_json(device, tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(command.SHAPES, "kda-cpu", Shape("kda", (500, 100), 1, 1))
     path = tmp_path / "results.json"
-    options = f"--device {device} --shapes kda-cpu --dtypes bfloat16 --peers --repeats 1 --as-rank 3/8"
+    options = (
+        f"--device {device} --shapes kda-cpu --dtypes bfloat16 --peers --repeats 1 --as-rank 3/8 --batch-invariant"
+    )
     assert main(["bench", *options.split(), "--json", str(path)]) == 0
     rows = json.loads(path.read_text())["rows"]
-    assert [row["implementation"] for row in rows] == ["deltarelay", "deltarelay as 3/8", "floor"]
+    assert [row["implementation"] for row in rows] == [
+        "deltarelay",
+        "deltarelay invariant",
+        "deltarelay as 3/8",
+        "floor",
+    ]
     assert all(row["forward_ms"] > 0 and row["both_ms"] > 0 for row in rows)
     assert (rows[0]["peak_mib"] is None) == (device == "cpu")
-    assert capsys.readouterr().out.count("| kda-cpu") == 3
+    assert capsys.readouterr().out.count("| kda-cpu") == 4
 
 
 def test_bench_compares_the_convolution_with_a_copy(device, tmp_path, capsys, monkeypatch):
@@ -37,6 +44,16 @@ def test_bench_compares_the_convolution_with_a_copy(device, tmp_path, capsys, mo
     rows = json.loads(path.read_text())["rows"]
     assert [row["forward_share"] > 0 and row["backward_share"] > 0 for row in rows] == [True, True]
     assert capsys.readouterr().out.count("%") == 4
+
+
+def test_bench_compares_decoding_with_a_copy(device, tmp_path, monkeypatch):
+    monkeypatch.setitem(decoding.SEQUENCES, device, (1,))
+    path = tmp_path / "results.json"
+    options = f"--decode --device {device} --dtypes bfloat16 --peers --repeats 1"
+    assert main(["bench", *options.split(), "--json", str(path)]) == 0
+    rows = json.loads(path.read_text())["rows"]
+    assert [row["op"] for row in rows] == ["gdn", "gdn", "kda", "kda", "convolution"]
+    assert all(row["pool_ms"] > 0 and row["plain_ms"] > 0 for row in rows)
 
 
 @pytest.mark.parametrize("option", ["--as-rank 8/8", "--shapes gdn-tiny", "--repeats 0"])

@@ -19,7 +19,7 @@ import torch
 
 from .. import _native
 from .._commands.options import positive
-from . import attention, convolution, implementations, planning, report
+from . import attention, convolution, decoding, implementations, planning, report
 from .implementations import PEER_DISTRIBUTIONS, Operation
 from .report import Row
 from .timing import Call, Floor, Timer
@@ -50,8 +50,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", metavar="FILE", help="also write the results here")
     add("--convolution", action="store_true", help="time causal_conv1d against a copy instead")
     add("--attention", nargs="*", choices=attention.SHAPES, metavar="SHAPE", help="time varlen_attention instead")
+    add("--decode", action="store_true", help="time one token of many sequences against a copy instead")
     add("--planning", action="store_true", help="time building a context for 1,024 ranks instead")
     add("--no-fade", action="store_true", help="pass allow_fade=False")
+    add("--batch-invariant", action="store_true", help="also time with batch_invariant=True")
     add("--as-rank", type=_rank_of, metavar="R/P", help="also time as rank R of P, with local copies for transfers")
     add("--method", default="auto", choices=["auto", "allgather", "p2p", "recursive_doubling"], help="for --as-rank")
     add("--fla-replay", action="store_true", help="replay FLA's tuning as recorded on an H100; tuning takes minutes")
@@ -86,6 +88,8 @@ def _contenders(arguments: argparse.Namespace, name: str, regime: str) -> Iterat
     device, fade = arguments.device, not arguments.no_fade
     if not arguments.compile_only:
         yield "deltarelay", lambda shape: implementations.ours(shape, device, allow_fade=fade)
+    if arguments.batch_invariant:
+        yield "deltarelay invariant", lambda shape: implementations.ours(shape, device, batch_invariant=True)
     if arguments.as_rank:
         rank, ranks = arguments.as_rank
         yield (
@@ -178,7 +182,7 @@ def run(arguments: argparse.Namespace) -> int:
 
         setting = _setting(arguments, floor)
         print("; ".join(f"{key}: {value}" for key, value in setting.items()))
-        rows: list[Row | attention.Row | convolution.Row | planning.Row] = []
+        rows: list[Row | attention.Row | convolution.Row | decoding.Row | planning.Row] = []
         try:
             if arguments.planning:
                 rows += (plans := planning.rows(timer))
@@ -187,6 +191,12 @@ def run(arguments: argparse.Namespace) -> int:
             if arguments.attention is not None:
                 rows += (timed := attention.report(arguments.attention, arguments.device, arguments.dtypes, timer))
                 return int(any(each.error and each.implementation == "deltarelay" for each in timed))
+            if arguments.decode:
+                print(f"Times are in milliseconds.\n\n{decoding.HEADER}")
+                for step in decoding.rows(arguments.device, arguments.dtypes, "fla" in arguments.peers, timer, floor):
+                    rows.append(step)
+                    print(step.line(), flush=True)
+                return 0
             if arguments.convolution:
                 print(f"Times are in milliseconds.\n\n{convolution.HEADER}")
                 for row in convolution.rows(arguments.device, arguments.dtypes, timer, floor):

@@ -26,7 +26,7 @@ _COLUMNS = {
     "shape": 13,
     "regime": 10,
     "type": 8,
-    "implementation": 17,
+    "implementation": 20,
     "forward": 8,
     "both": 8,
     "/ ours": 13,

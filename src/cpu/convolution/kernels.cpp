@@ -90,6 +90,12 @@ class Kernels final : public ConvolutionKernels {
     }
   }
 
+  void run(const ConvolutionUpdateParams& params, const Execution& execution) const override {
+    Team(rows_, params.problem, execution.threads)
+        .for_each(params.sequences.count_with_tail(),
+                  [&](Strip& strip, std::int64_t index) { strip.update(params, params.sequences[index]); });
+  }
+
   void run(const RowSumParams& params, const Execution& execution) const override {
     const std::int64_t channels = params.result.shape[1];
     const auto* const table = static_cast<const std::int64_t*>(params.table.data);

@@ -11,6 +11,16 @@ constexpr Row kZeros{};
 constexpr int kPrefetchTokens = 4;
 constexpr int kLineBytes = 64;
 
+template <class Element>
+void copy_as(void* to, std::int64_t to_stride, const void* from, std::int64_t from_stride, int count) {
+  for (int index = 0; index < count; ++index) {
+    std::memcpy(static_cast<Element*>(to) + index * to_stride, static_cast<const Element*>(from) + index * from_stride,
+                sizeof(Element));
+  }
+}
+
+auto copy_for(DType dtype) { return dtype == DType::float32 ? copy_as<std::uint32_t> : copy_as<std::uint16_t>; }
+
 }  // namespace
 
 Strip::Strip(const RowKernels& kernels, const ConvolutionProblem& problem)
@@ -19,7 +29,8 @@ Strip::Strip(const RowKernels& kernels, const ConvolutionProblem& problem)
       width_(problem.width),
       weights_(width_ + 1),
       shares_(width_ + 1),
-      history_(2 * width_) {
+      history_(2 * width_),
+      before_(width_) {
   for (int tap = 0; tap < width_; ++tap) {
     inputs_.push_back(&history_[tap]);
     gradients_.push_back(&history_[width_ + tap]);
@@ -55,21 +66,13 @@ void Strip::store(const TensorView& tensor, const Document& document, std::int64
 }
 
 void Strip::load_channels(Row& row, const TensorView& channels) {
-  const int size = element_bytes(channels.dtype);
-  for (int channel = 0; channel < count_; ++channel) {
-    std::memcpy(reinterpret_cast<std::byte*>(spare_.at) + channel * size,
-                static_cast<std::byte*>(channels.data) + (first_channel_ + channel) * channels.strides[0] * size, size);
-  }
+  copy_for(channels.dtype)(spare_.at, 1, channels.select(0, first_channel_).data, channels.strides[0], count_);
   kernels_.widen(row, spare_.at, channels.dtype, count_);
 }
 
 void Strip::store_channels(const TensorView& channels, const Row& row) {
-  const int size = element_bytes(channels.dtype);
   kernels_.narrow(spare_.at, channels.dtype, row, count_);
-  for (int channel = 0; channel < count_; ++channel) {
-    std::memcpy(static_cast<std::byte*>(channels.data) + (first_channel_ + channel) * channels.strides[0] * size,
-                reinterpret_cast<std::byte*>(spare_.at) + channel * size, size);
-  }
+  copy_for(channels.dtype)(channels.select(0, first_channel_).data, channels.strides[0], spare_.at, 1, count_);
 }
 
 void Strip::load_input(Row& row, const Document& document, std::int64_t token) const {
@@ -97,16 +100,55 @@ void Strip::write_outputs(const ConvolutionForwardParams& params, const Segment&
   for (std::int64_t token = segment.begin; token < segment.end; ++token) {
     if (segment.padding) {
       store(params.output, document, token, kZeros);
-      continue;
+    } else {
+      write_output(params.output, params.residual, document, token);
     }
-    push_input(document, token);
-    kernels_.weighted_sum(result_, weights_[width_], weights_.data(), inputs_.data(), width_, count_);
-    if (problem_.silu) kernels_.silu(result_, count_);
-    if (params.residual.present()) {
-      load(spare_, params.residual, document, token);
-      kernels_.add(result_, spare_, count_);
+  }
+}
+
+void Strip::write_output(const TensorView& output, const TensorView& residual, const Document& document,
+                         std::int64_t token) {
+  push_input(document, token);
+  kernels_.weighted_sum(result_, weights_[width_], weights_.data(), inputs_.data(), width_, count_);
+  if (problem_.silu) kernels_.silu(result_, count_);
+  if (residual.present()) {
+    load(spare_, residual, document, token);
+    kernels_.add(result_, spare_, count_);
+  }
+  store(output, document, token, result_);
+}
+
+void Strip::update(const ConvolutionUpdateParams& params, const Sequence& sequence) {
+  const Sequences& sequences = params.sequences;
+  const std::int64_t begin = sequence.row * problem_.tokens + sequence.begin;
+  const Document document{sequence.index, sequence.row, begin, begin + sequence.length};
+  const std::int64_t end = begin + params.outputs_of(sequence);
+  if (sequence.padding) {
+    for (std::int64_t token = begin; token < end; ++token) store(params.output, document, token, kZeros);
+    return;
+  }
+  for (int column = 0; column < width_; ++column) {
+    if (sequence.first_slot == kNoSlot) {
+      before_[column] = kZeros;
+    } else {
+      load_channels(before_[column], params.pool.select(0, sequence.first_slot).select(1, column));
     }
-    store(params.output, document, token, result_);
+    *inputs_[column] = before_[column];
+  }
+  for (std::int64_t token = begin; token < end; ++token) write_output(params.output, params.residual, document, token);
+  for (std::int64_t stop = 0; stop < sequences.stops(sequence); ++stop) {
+    store_state(params.pool, sequences.stop_slot(sequence, stop), document, (stop + 1) * sequences.stop_every);
+  }
+  store_state(params.pool, sequence.last_slot, document, sequence.length);
+}
+
+void Strip::store_state(const TensorView& pool, std::int64_t slot, const Document& document, std::int64_t tokens) {
+  if (slot == kNoSlot) return;
+  const TensorView state = pool.select(0, slot);
+  for (int column = 0; column < width_; ++column) {
+    const std::int64_t token = tokens - width_ + column;
+    if (token >= 0) load(result_, problem_.x, document, document.begin + token);
+    store_channels(state.select(1, column), token >= 0 ? result_ : before_[token + width_]);
   }
 }
 

@@ -22,6 +22,7 @@ class Strip {
 
   void write_outputs(const ConvolutionForwardParams& params, const Segment& segment);
   void write_final_state(const TensorView& final_state, const Document& document);
+  void update(const ConvolutionUpdateParams& params, const Sequence& sequence);
   /// Also adds to the shares of the gradients of the weight and the bias.
   void write_gradients(const ConvolutionBackwardParams& params, const Segment& segment);
   void write_state_gradient(const ConvolutionBackwardParams& params, const Document& document);
@@ -43,6 +44,10 @@ class Strip {
   void load_input(Row& row, const Document& document, std::int64_t token) const;
   void start_window(const Document& document, std::int64_t token);
   void push_input(const Document& document, std::int64_t token);
+  /// Pushes a token's input.
+  void write_output(const TensorView& output, const TensorView& residual, const Document& document, std::int64_t token);
+  /// The state after `tokens` tokens, where `before_` holds the one before the first.
+  void store_state(const TensorView& pool, std::int64_t slot, const Document& document, std::int64_t tokens);
   /// Pushes a token's input and the gradient of its preactivation, which is zero outside the document.
   void push_gradient(const TensorView& grad_output, const Document& document, std::int64_t token);
   /// The gradient of the input W - 1 tokens before the last that was pushed.
@@ -56,6 +61,7 @@ class Strip {
   std::vector<Row> weights_;  ///< W taps, then the bias.
   std::vector<Row> shares_;   ///< Likewise.
   std::vector<Row> history_;
+  std::vector<Row> before_;      ///< The state that an update starts from.
   std::vector<Row*> inputs_;     ///< The last W, the newest last.
   std::vector<Row*> gradients_;  ///< The last W, the newest first.
   Row result_{};

@@ -4,6 +4,7 @@
 
 #include "cuda/backend.h"
 #include "cuda/convolution/streaming.cuh"
+#include "cuda/convolution/update.cuh"
 #include "cuda/device/dispatch.cuh"
 
 namespace deltarelay::cuda {
@@ -105,6 +106,12 @@ __global__ void __launch_bounds__(kThreads) sum_rows(const __grid_constant__ Row
   static_cast<float*>(params.result.data)[grid_thread()] = sum;
 }
 
+__global__ void __launch_bounds__(kThreads) update_slots(const __grid_constant__ ConvolutionUpdateParams params) {
+  const auto strips = static_cast<int>((params.problem.channels + kThreads - 1) / kThreads);
+  const int64_t channel = static_cast<int64_t>(block_index() % strips) * kThreads + thread_index();
+  if (channel < params.problem.channels) update_channel(params, params.sequences[block_index() / strips], channel);
+}
+
 Grid grid_of(int64_t threads, std::size_t shared_bytes = 0) {
   return {(threads + kThreads - 1) / kThreads, kThreads, shared_bytes};
 }
@@ -195,6 +202,13 @@ class Kernels final : public ConvolutionKernels {
     if (params.grad_initial_state.present()) {
       launch(state_gradients, grid_of(problem.documents * problem.channels), params, execution.stream);
     }
+  }
+
+  void run(const ConvolutionUpdateParams& params, const Execution& execution) const override {
+    const DeviceGuard guard(params.problem.x.device.index);
+    Grid grid = grid_of(params.problem.channels, update_memory_bytes(params.problem.width));
+    grid.blocks *= params.sequences.count_with_tail();
+    launch(update_slots, grid, params, execution.stream);
   }
 
   void run(const RowSumParams& params, const Execution& execution) const override {

@@ -1,0 +1,20 @@
+"""Under autocast the tokens' vectors take its type, as a matrix product's operands do. Gates and states keep theirs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+is_autocasting = torch._C._is_any_autocast_enabled
+
+
+def autocast(tensor: Any) -> Any:
+    """Anything that autocast does not cover is left for the compiled module to judge."""
+    if not isinstance(tensor, Tensor) or tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        return tensor
+    device = tensor.device.type
+    if device not in ("cpu", "cuda") or not torch.is_autocast_enabled(device):
+        return tensor
+    return tensor.to(torch.get_autocast_dtype(device))

@@ -1,0 +1,127 @@
+"""The two recurrences one token at a time, with the signatures of flash-linear-attention."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from ._arguments import Options, Tensors
+from ._serving import decode
+from ._slots import Slots
+
+
+def fused_recurrent_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None = None,
+    gk: Tensor | None = None,
+    gv: Tensor | None = None,
+    beta: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    *,
+    lower_bound: float | None = None,
+    state_indices: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+    num_accepted_tokens: Tensor | None = None,
+    batch_invariant: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """`chunk_gated_delta_rule` for a few tokens of each sequence. The arguments that they share mean the same.
+
+    Without `state_indices`, a call that needs gradients takes the chunked kernels.
+
+    Args:
+        g: None for no decay.
+        gk: [B, T, HV, K], a further log decay for each key channel. It excludes `use_gate_in_kernel`.
+        gv: only keeps its place in the order, and must be None.
+        beta: None for 1.
+        state_indices: makes `initial_state` a pool [slots, HV, K, V], which is overwritten and is the final state.
+            [N] names each sequence's slot, or -1 for padding. [N, S] names a slot for the state after each of up to S
+            draft tokens.
+        has_initial_state: bool [N]; False starts a sequence from zero, whatever its slot holds.
+        num_accepted_tokens: [N], from 1 to S: start from the state after so many of the last call's draft tokens.
+    """
+    op = "fused_recurrent_gated_delta_rule"
+    if gv is not None:
+        raise ValueError(f"{op}: gv must be None, since values have no decay, got {type(gv).__name__}")
+    if use_gate_in_kernel and (g is None or gk is not None):
+        raise ValueError(f"{op}: use_gate_in_kernel must come with g and without gk, got it otherwise")
+    if g is None or beta is None or gk is not None:
+        g, beta = _with_defaults(op, v, g, gk, beta)
+    tensors = Tensors(q, k, v, g, beta, initial_state, A_log, dt_bias, cu_seqlens)
+    options = Options(
+        gk is not None,
+        scale,
+        use_qk_l2norm_in_kernel,
+        use_beta_sigmoid_in_kernel,
+        allow_neg_eigval,
+        state_v_first,
+        use_gate_in_kernel,
+        lower_bound,
+        batch_invariant=batch_invariant,
+    )
+    return decode(
+        op, tensors, options, Slots(state_indices, has_initial_state, num_accepted_tokens), output_final_state
+    )
+
+
+def _with_defaults(
+    op: str, v: Tensor, g: Tensor | None, gk: Tensor | None, beta: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    if not isinstance(v, Tensor):
+        raise TypeError(f"{op}: v must be a tensor, got {type(v).__name__}")
+    if gk is None:
+        decay = v.new_zeros(()).expand(v.shape[:3]) if g is None else g
+    else:
+        decay = gk if g is None else gk.float() + g.unsqueeze(-1)
+    return decay, v.new_ones(()).expand(v.shape[:3]) if beta is None else beta
+
+
+def fused_recurrent_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    lower_bound: float | None = None,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    *,
+    state_indices: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+    num_accepted_tokens: Tensor | None = None,
+    batch_invariant: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """`chunk_kda` for a few tokens of each sequence. See `fused_recurrent_gated_delta_rule`."""
+    tensors = Tensors(q, k, v, g, beta, initial_state, A_log, dt_bias, cu_seqlens)
+    options = Options(
+        True,
+        scale,
+        use_qk_l2norm_in_kernel,
+        use_beta_sigmoid_in_kernel,
+        allow_neg_eigval,
+        state_v_first,
+        use_gate_in_kernel,
+        lower_bound,
+        batch_invariant=batch_invariant,
+    )
+    slots = Slots(state_indices, has_initial_state, num_accepted_tokens)
+    return decode("fused_recurrent_kda", tensors, options, slots, output_final_state)

@@ -1,0 +1,76 @@
+"""Calls that overwrite a pool of states. They have no gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._autograd import wants_gradient
+from ._operators import is_tracing
+
+
+class Slots(NamedTuple):
+    state_indices: Tensor | None = None
+    has_initial_state: Tensor | None = None
+    num_accepted_tokens: Tensor | None = None
+    checkpoint_indices: Tensor | None = None
+    checkpoint_every: int | None = None
+
+    def any_given(self) -> bool:
+        return not (
+            self.state_indices is None
+            and self.has_initial_state is None
+            and self.num_accepted_tokens is None
+            and self.checkpoint_indices is None
+            and self.checkpoint_every is None
+        )
+
+
+_SLOTS_SCHEMA = f"{', '.join(f'Tensor? {name}' for name in Slots._fields[:-1])}, int? checkpoint_every"
+_LIBRARY = torch.library.Library("deltarelay", "FRAGMENT")  # The operators last as long as this object.
+
+
+def register_in_place(name: str, schema: str, implementation: Callable[..., Tensor], like: int) -> None:
+    """An operator that takes `schema` and then the slots. Its result has the shape and type of argument `like`."""
+    in_place = schema.replace("Tensor? initial_state", "Tensor(a!)? initial_state")
+    _LIBRARY.define(f"{name}({in_place}, {_SLOTS_SCHEMA}) -> Tensor")
+    _LIBRARY.impl(name, implementation, "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(
+        f"deltarelay::{name}", lambda *arguments: arguments[like].new_empty(arguments[like].shape), lib=_LIBRARY
+    )
+
+
+class _NoGradient(torch.autograd.Function):
+    """Parameters require gradients even in a server, so only a backward is an error."""
+
+    @staticmethod
+    def forward(ctx: Any, op: str, output: Tensor, *inputs: Tensor | None) -> Tensor:
+        ctx.op = op
+        return output.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> None:
+        raise RuntimeError(f"{ctx.op}: a call that overwrites its states has no gradient")
+
+
+def call_in_place(op: str, name: str, eager: Callable[..., Tensor], tensors: Any, *others: Any) -> Tensor:
+    """Runs the operator `name`, or its implementation `eager`. The pool is `tensors.initial_state`."""
+    if is_tracing():
+        if wants_gradient(tensors):
+            raise RuntimeError(f"{op}: a call that overwrites its states has no gradient; trace it under no_grad")
+        traced: Tensor = getattr(torch.ops.deltarelay, name)(*tensors, *others)
+        return traced
+    output = eager(*tensors, *others)
+    torch.autograd.graph.increment_version(tensors.initial_state)
+    if wants_gradient(tensors):
+        output = _NoGradient.apply(op, output, *tensors)
+    return output
+
+
+def refuse_context(op: str, context: object) -> None:
+    if context is not None:
+        raise ValueError(f"{op}: cp_context must be None with state_indices, got a context")

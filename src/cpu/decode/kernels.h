@@ -1,0 +1,10 @@
+#pragma once
+
+#include "cpu/backend.h"
+#include "ops/decode_kernels.h"
+
+namespace deltarelay::cpu {
+
+const DecodeKernels& decode_kernels(InstructionSet instruction_set);
+
+}  // namespace deltarelay::cpu

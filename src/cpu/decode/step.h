@@ -1,0 +1,44 @@
+// One token of the recurrence on one head, once for each instruction set.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "ops/delta_rule_params.h"
+
+namespace deltarelay::cpu::decode {
+
+/// A step reads and writes whole groups of this many floats in each row of a state.
+inline constexpr int kRowMultiple = 16;
+
+/// Numbers of any float type; zeros where `data` is null.
+struct Strided {
+  std::byte* data = nullptr;
+  DType dtype = DType::float32;
+  std::int64_t stride = 0;
+};
+
+struct Token {
+  Strided q, k, v, g, beta, a_log, dt_bias, output;
+};
+
+/// K rows of V floats, or V rows of K where the keys are inner.
+struct State {
+  float* data = nullptr;
+  std::int64_t row_stride = 0;
+};
+
+/// `after` may be `before`.
+using Step = void(const DeltaRuleProblem& problem, const Token& token, bool keys_inner, State before, State after);
+
+namespace portable {
+Step step;
+}
+namespace avx2 {
+Step step;
+}
+namespace avx512 {
+Step step;
+}
+
+}  // namespace deltarelay::cpu::decode

@@ -1,0 +1,68 @@
+// The kernels that take the recurrence's states through slots, and the interface that each back end implements.
+// Everything here has passed validation. States are float32 [rows, HV, K, V], with any strides.
+#pragma once
+
+#include <cstddef>
+
+#include "ops/delta_rule_params.h"
+#include "ops/sequences.h"
+
+namespace deltarelay {
+
+struct DecodeParams {
+  DeltaRuleProblem problem;
+  Sequences sequences;
+  TensorView source;       ///< Optional: the states that sequences start from.
+  TensorView destination;  ///< Optional: where states go. It is `source` itself, or overlaps nothing.
+  TensorView output;
+};
+
+/// Each sequence's first state, from the pool into its row.
+struct GatherParams {
+  Sequences sequences;
+  TensorView pool;
+  TensorView rows;
+};
+
+/// Each sequence's row into its last slot. The outputs of padding sequences become zero instead.
+struct ScatterParams {
+  Sequences sequences;
+  TensorView pool;
+  TensorView rows;
+  TensorView output;
+};
+
+struct CutParams {
+  Sequences sequences;
+  TensorView boundaries;  ///< Contiguous int64 [pieces + 1].
+};
+
+/// Carries each sequence's first state over its pieces, and leaves the state at every stop in the pool.
+struct FoldParams {
+  Sequences sequences;
+  TensorView first_states;  ///< A row for each sequence.
+  TensorView transitions;   ///< Each piece's M.
+  TensorView states;        ///< Each piece's S; may be overwritten.
+  TensorView pool;
+};
+
+class DecodeKernels {
+ public:
+  virtual ~DecodeKernels() = default;
+
+  /// Only decoding needs a workspace.
+  [[nodiscard]] virtual std::size_t workspace_bytes(const DecodeParams& params, int threads) const = 0;
+
+  virtual void run(const DecodeParams& params, const Execution& execution) const = 0;
+  virtual void run(const GatherParams& params, const Execution& execution) const = 0;
+  virtual void run(const ScatterParams& params, const Execution& execution) const = 0;
+  virtual void run(const CutParams& params, const Execution& execution) const = 0;
+  virtual void run(const FoldParams& params, const Execution& execution) const = 0;
+};
+
+/// Whether a state's K dimension is the denser in memory.
+constexpr bool keys_are_inner(const TensorView& states) {
+  return states.dims >= 0 && states.shape[2] > 1 && states.strides[2] < states.strides[3];
+}
+
+}  // namespace deltarelay

@@ -1,0 +1,126 @@
+// Decoding, and prefill as the ordinary forward between a gather from the pool and a scatter back.
+#include "deltarelay/serving.h"
+#include "ops/delta_rule_checks.h"
+#include "ops/slots.h"
+#include "ops/staging.h"
+
+namespace deltarelay {
+namespace {
+
+const char* op_name(const DeltaRuleInputs& inputs, Phase phase) {
+  if (phase == Phase::prefill) return chunk_op_name(inputs);
+  return inputs.options.rule == DeltaRule::kda ? "fused_recurrent_kda" : "fused_recurrent_gated_delta_rule";
+}
+
+/// A call whose inputs have passed validation.
+class Serving {
+ public:
+  explicit Serving(const DeltaRuleDecode& call) : Serving(call.inputs, call.slots, Phase::decode) {}
+  explicit Serving(const DeltaRulePrefill& call) : Serving(call.inputs, call.slots, Phase::prefill) {}
+
+  [[nodiscard]] const CheckedInputs& inputs() const { return checked_; }
+
+  /// Checks the rest of the call, and returns the function that issues its steps.
+  [[nodiscard]] auto steps(const DeltaRuleDecode& call) const {
+    if (pool_.present() && call.final_state.present()) {
+      checked_.checker().fail("final_state must be absent with state_indices, got a tensor");
+    }
+    const DeltaRuleForwardParams forward = checked_forward(call.output, call.final_state);
+    return [this, forward](Launcher& launcher) {
+      DecodeParams params{.problem = forward.problem,
+                          .sequences = on_device(launcher),
+                          .source = pool_.present() ? pool_ : forward.initial_state.rows,
+                          .destination = pool_.present() ? pool_ : forward.final_state.rows,
+                          .output = forward.output};
+      params.problem.cu_seqlens = params.sequences.cu_seqlens;
+      launcher.run(params);
+    };
+  }
+
+  [[nodiscard]] auto steps(const DeltaRulePrefill& call) const {
+    return [this, checked = checked_forward(call.output, {})](Launcher& launcher) {
+      const Sequences sequences = on_device(launcher);
+      DeltaRuleForwardParams forward = checked;
+      forward.problem.cu_seqlens = sequences.cu_seqlens;
+      forward.initial_state.rows = take_states(sequences.count, launcher);
+      forward.final_state.rows = take_states(sequences.count, launcher);
+      launcher.move_states(GatherParams{sequences, pool_, forward.initial_state.rows});
+      launcher.run(forward);
+      if (sequences.stop_indices.present()) write_checkpoints(sequences, forward.initial_state.rows, launcher);
+      launcher.move_states(ScatterParams{sequences, pool_, forward.final_state.rows, forward.output});
+    };
+  }
+
+ private:
+  Serving(const DeltaRuleInputs& inputs, const Slots& slots, Phase phase)
+      : inputs_(without_pool(Checker(op_name(inputs, phase)), inputs,
+                             phase == Phase::prefill || slots.state_indices.present())),
+        checked_(op_name(inputs, phase), inputs_) {
+    if (slots.state_indices.present()) pool_ = checked_.pool({"initial_state", inputs.initial_state});
+    sequences_ =
+        checked_sequences(checked_.checker(), checked_.keys(), checked_.documents(), slots, pool_.shape[0], phase);
+  }
+
+  [[nodiscard]] DeltaRuleForwardParams checked_forward(const TensorView& output, const TensorView& final_state) const {
+    checked_.checker().writable(
+        {{"initial_state", pool_}},
+        {{"output", output}, {"q", inputs_.q}, checked_.keys(), {"v", inputs_.v}, {"g", inputs_.g}});
+    return checked_.params(DeltaRuleForward{.output = output, .final_state = final_state});
+  }
+
+  Sequences on_device(Launcher& launcher) const { return with_boundaries(sequences_, checked_.documents(), launcher); }
+
+  /// In the pool's order of K and V.
+  TensorView take_states(std::int64_t count, Launcher& launcher) const {
+    const TensorView model = resized(pool_, 0, count);
+    return keys_are_inner(pool_) ? launcher.take_like(model.transpose(2, 3)).transpose(2, 3)
+                                 : launcher.take_like(model);
+  }
+
+  /// Summarises the pieces between the checkpoints as documents of their own.
+  void write_checkpoints(const Sequences& sequences, const TensorView& first_states, Launcher& launcher) const {
+    DeltaRuleProblem problem = checked_.problem();
+    const Documents pieces{.batch = 1, .tokens = problem.batch * problem.tokens, .count = sequences.pieces()};
+    Staging staging(pieces, launcher);
+    for (TensorView* view : {&problem.k, &problem.v, &problem.g, &problem.beta}) staging.input(*view);
+    problem.q = {};
+    problem.batch = 1;
+    problem.tokens = pieces.tokens;
+    problem.documents = pieces.count;
+    problem.cu_seqlens = launcher.take(DType::int64, {pieces.count + 1});
+    const TensorView states = take_states(pieces.count, launcher);
+    const TensorView transitions = launcher.take_like(resized(states, 3, problem.key_dim));
+    launcher.move_states(CutParams{sequences, problem.cu_seqlens});
+    launcher.run(StateSummaryParams{problem, states, transitions});
+    launcher.move_states(FoldParams{sequences, first_states, transitions, states, pool_});
+  }
+
+  DeltaRuleInputs inputs_;
+  CheckedInputs checked_;
+  TensorView pool_;  // [slots, HV, K, V]
+  Sequences sequences_;
+};
+
+template <class Call>
+std::size_t measure(const Call& call, int threads) {
+  const Serving op(call);
+  return Launcher::workspace_bytes(op.inputs().checker(), op.inputs().keys(), threads, op.steps(call));
+}
+
+template <class Call>
+void launch(const Call& call, const Execution& execution) {
+  const Serving op(call);
+  Launcher::launch(op.inputs().checker(), op.inputs().keys(), execution, op.steps(call));
+}
+
+}  // namespace
+
+StateShape state_shape(const DeltaRuleDecode& call) { return Serving(call).inputs().state_shape(); }
+
+std::size_t workspace_bytes(const DeltaRuleDecode& call, int threads) { return measure(call, threads); }
+std::size_t workspace_bytes(const DeltaRulePrefill& call, int threads) { return measure(call, threads); }
+
+void run(const DeltaRuleDecode& call, const Execution& execution) { launch(call, execution); }
+void run(const DeltaRulePrefill& call, const Execution& execution) { launch(call, execution); }
+
+}  // namespace deltarelay
