@@ -1,5 +1,6 @@
 """Gated DeltaNet and Kimi Delta Attention on packed documents, split over any number of ranks."""
 
+from . import hf
 from ._attention import merge_attention, varlen_attention
 from ._context import Context, build_cp_context
 from ._convolution import causal_conv1d, causal_conv1d_update
@@ -19,6 +20,7 @@ __all__ = [
     "chunk_transitions",
     "fused_recurrent_gated_delta_rule",
     "fused_recurrent_kda",
+    "hf",
     "merge_attention",
     "state_gradient_summary",
     "state_summary",

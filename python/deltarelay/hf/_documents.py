@@ -1,0 +1,91 @@
+"""Finds the documents in a batch of transformers' arguments."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._context import Context
+
+
+class Documents:
+    """Stands in for the attention mask of every layer. The rows of the batch count as one, back to back.
+
+    It is no tuple or dataclass, so that wrappers which walk a layer's arguments leave it whole.
+    """
+
+    def __init__(
+        self,
+        cu_seqlens: Tensor | None = None,
+        packed: bool = True,
+        padding_mask: Tensor | None = None,
+        context: Context | None = None,
+    ) -> None:
+        self.cu_seqlens = cu_seqlens  # None under a context.
+        self.packed = packed  # Whether some row has more than one document.
+        self.padding_mask = padding_mask  # [B, T], False for padding; None where there is none.
+        self.context = context
+
+    def boundaries_on(self, device: torch.device) -> Tensor | None:
+        """A model may be spread over several devices."""
+        return None if self.cu_seqlens is None else self.cu_seqlens.to(device)
+
+
+class Starts(NamedTuple):
+    """On the host."""
+
+    first: Tensor  # bool [B, T]: a document's first token.
+    real: Tensor  # bool [B, T]: not padding.
+    has_holes: bool  # Whether padding lies within a document.
+
+    @property
+    def packed(self) -> bool:
+        return bool((self.first.sum(1) > 1).any())
+
+    def cu_seqlens(self) -> Tensor:
+        """Padding at the start of a row is a document of its own. Other padding ends the document before it."""
+        cuts = self.first.clone()
+        cuts[:, :1] = True
+        return boundaries_of(cuts.flatten())
+
+
+def boundaries_of(first: Tensor) -> Tensor:
+    return torch.cat([first.nonzero()[:, 0], torch.tensor([len(first)])])
+
+
+def text_positions(position_ids: Tensor | None) -> Tensor | None:
+    """Qwen3.5 may stack the three rotary axes of images, with the positions in the text before them or without."""
+    if position_ids is None or position_ids.dim() == 2:
+        return position_ids
+    return position_ids[0] if position_ids.shape[0] == 4 else None
+
+
+def find_starts(op: str, shape: tuple[int, int], positions: Tensor | None, mask: Tensor | None) -> Starts:
+    """A document starts where a position does not follow the one before, or, after padding, fails to pass it."""
+    batch, tokens = shape
+    if positions is not None and tuple(positions.shape) not in (shape, (1, tokens)):
+        raise ValueError(f"{op}: position_ids must have shape [B, T] = {list(shape)}, got {list(positions.shape)}")
+    if mask is not None and tuple(mask.shape) != shape:
+        raise ValueError(f"{op}: attention_mask must have shape [B, T] = {list(shape)}, got {list(mask.shape)}")
+    index = torch.arange(tokens, device="cpu").expand(batch, tokens)
+    real = torch.ones_like(index, dtype=torch.bool) if mask is None else mask.cpu().bool()
+    positions = index if positions is None else positions.cpu().expand(batch, tokens)
+
+    latest = index.masked_fill(~real, -1).cummax(1).values
+    before = torch.nn.functional.pad(latest, (1, 0), value=-1)[:, :tokens]  # The last real token before each.
+    step = positions - positions.gather(1, before.clamp_min(0))
+    adjacent = before == index - 1
+    first = real & ((before < 0) | torch.where(adjacent, step != 1, step <= 0))
+    return Starts(first, real, bool((real & ~first & ~adjacent).any()))
+
+
+def first_tokens(op: str, cu_seqlens: Tensor, tokens: int) -> Tensor:
+    """`cu_seq_lens_q` on the host, checked, as a flag on each document's first token, up to its last boundary."""
+    bounds = cu_seqlens.cpu().long()
+    if bounds.dim() != 1 or len(bounds) == 0 or bounds[0] != 0 or (bounds.diff() < 0).any() or bounds[-1] > tokens:
+        raise ValueError(f"{op}: cu_seq_lens_q must rise from 0 to at most {tokens}, got {bounds.tolist()}")
+    first = torch.zeros(int(bounds[-1]) + 1, dtype=torch.bool, device="cpu")
+    first[bounds] = True
+    return first[:-1]

@@ -1,0 +1,214 @@
+"""`deltarelay.hf` on one rank, against stock transformers."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+
+import oracle
+from deltarelay import hf
+from hf_models import (
+    FAMILIES,
+    LIMIT,
+    assert_agree,
+    configuration,
+    each_alone,
+    make_documents,
+    make_model,
+    packed,
+    transformers,
+    with_gradients,
+)
+
+LENGTHS = (70, 1, 2, 37)
+every_family = pytest.mark.parametrize("family", FAMILIES)
+
+
+def run(model, **batch):
+    device = model.device
+    result = model(**{name: x.to(device) for name, x in batch.items()})
+    return with_gradients(model, result.loss, result.logits.flatten(0, 1))
+
+
+def padded(documents, side):
+    pad = torch.nn.utils.rnn.pad_sequence
+    mask = pad([torch.ones_like(each) for each in documents], batch_first=True, padding_side=side)
+    return {"input_ids": pad(documents, batch_first=True, padding_side=side), "attention_mask": mask}
+
+
+@every_family
+@pytest.mark.parametrize("boundaries", ["position_ids", "cu_seq_lens_q"])
+def test_a_packed_row_equals_each_document_alone(device, family, boundaries):
+    batch = packed(make_documents(LENGTHS))
+    if boundaries == "cu_seq_lens_q":
+        del batch["position_ids"]
+        batch["cu_seq_lens_q"] = torch.tensor([0, *LENGTHS]).cumsum(0).int()
+    with torch.backends.cudnn.flags(allow_tf32=False):
+        assert_agree(run(hf.enable(make_model(family).to(device)), **batch), each_alone(family, LENGTHS))
+
+
+@every_family
+def test_stock_transformers_leaks_in_that_test(family):
+    logits = make_model(family)(**packed(make_documents(LENGTHS)), use_cache=False).logits[0]
+    assert oracle.relative_error(logits[-20:], each_alone(family, LENGTHS)["logits"][-20:]) > 100 * LIMIT
+
+
+@every_family
+def test_activation_checkpointing(family):
+    model = hf.enable(make_model(family)).train()
+    model.gradient_checkpointing_enable()
+    assert_agree(run(model, **packed(make_documents(LENGTHS))), each_alone(family, LENGTHS))
+
+
+@every_family
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_padded_batch(family, side):
+    batch = padded(make_documents(LENGTHS), side)
+    real = batch["attention_mask"].bool()
+    batch["labels"] = batch["input_ids"].masked_fill(~real | (real.cumsum(1) == 1), -100)
+    got = run(hf.enable(make_model(family)), **batch)
+    assert_agree(got | {"logits": got["logits"][real.flatten()]}, each_alone(family, LENGTHS))
+
+
+def test_rows_that_are_both_packed_and_padded():
+    documents = make_documents(LENGTHS)
+    rows = [packed(documents[:2]), packed(documents[2:])]
+    batch = padded([row["input_ids"][0] for row in rows], "left")
+    batch["position_ids"] = padded([row["position_ids"][0] for row in rows], "left")["input_ids"]
+    logits = hf.enable(make_model("Qwen3_5"))(**batch).logits[batch["attention_mask"].bool()]
+    assert oracle.relative_error(logits, each_alone("Qwen3_5", LENGTHS)["logits"]) < LIMIT
+
+
+def test_a_prepared_mask_over_packed_documents():
+    batch = packed(make_documents(LENGTHS))
+    mask = torch.block_diag(*[torch.ones(length, length).tril() for length in LENGTHS]).bool()[None, None]
+    assert_agree(run(hf.enable(make_model("Qwen3_5")), **batch, attention_mask=mask), each_alone("Qwen3_5", LENGTHS))
+
+
+@pytest.mark.parametrize("implementation", ["eager", "sdpa"])
+def test_padding_within_a_row_means_what_it_does_in_transformers(implementation):
+    model, input_ids = make_model("Qwen3_5"), make_documents([9])[0][None]
+    model.set_attn_implementation(implementation)
+    mask = torch.tensor([[1, 1, 0, 0, 1, 1, 1, 0, 1]])
+    want = model(input_ids, mask).logits
+    assert oracle.relative_error(hf.enable(model)(input_ids, mask).logits, want) < LIMIT
+
+
+@every_family
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"cache_implementation": "static", "disable_compile": True}])
+def test_generation_gives_the_same_tokens(device, family, options):
+    options = options | {
+        "max_new_tokens": 8,
+        "do_sample": False,
+        "return_dict_in_generate": True,
+        "output_logits": True,
+    }
+    batch = padded(make_documents([2, 9, 5]), "left")
+    want = make_model(family).generate(**batch, **options)
+    got = hf.enable(make_model(family).to(device)).generate(
+        **{name: x.to(device) for name, x in batch.items()}, **options
+    )
+    assert got.sequences.tolist() == want.sequences.tolist()
+    assert oracle.relative_error(torch.stack(got.logits), torch.stack(want.logits)) < LIMIT
+
+
+@every_family
+def test_a_cached_prefix_continues_by_any_number_of_tokens(family):
+    model, (document,) = hf.enable(make_model(family)), make_documents([20])
+    cache = transformers.DynamicCache(config=model.config)
+    # The cache is the fourth argument under either of its names.
+    logits = torch.cat([model(part[None], None, None, cache).logits[0] for part in document.split([2, 1, 11, 6])])
+    assert oracle.relative_error(logits, each_alone(family, (20,))["logits"]) < LIMIT
+
+
+@every_family
+def test_assisted_generation(family):
+    if not hasattr(transformers.DynamicCache, "get_recurrent_states_to_keep"):
+        pytest.skip("this release of transformers cannot roll a recurrent state back")
+    model, prompt = make_model(family), torch.arange(61).repeat(2)[None]  # Every token has a draft to follow it.
+    options = {"max_new_tokens": 8, "do_sample": False}
+    want = model.generate(prompt, **options)
+    assert hf.enable(model).generate(prompt, **options, prompt_lookup_num_tokens=3).tolist() == want.tolist()
+
+
+def test_the_text_of_a_vision_model():
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+    config = transformers.Qwen3_5Config(text_config=configuration("Qwen3_5").to_dict(), vision_config=vision)
+    model, text = transformers.Qwen3_5ForConditionalGeneration(config).eval(), make_model("Qwen3_5")
+    model.model.language_model.load_state_dict(text.model.state_dict())
+    model.lm_head = text.lm_head
+    logits = hf.enable(model)(**packed(make_documents(LENGTHS))).logits[0]
+    assert oracle.relative_error(logits, each_alone("Qwen3_5", LENGTHS)["logits"]) < LIMIT
+    prompt, options = make_documents([7])[0][None], {"max_new_tokens": 4, "do_sample": False}
+    assert model.generate(prompt, **options).tolist() == text.generate(prompt, **options).tolist()
+
+
+@every_family
+def test_autocast_and_bfloat16(device, family):
+    batch, want = packed(make_documents(LENGTHS)), each_alone(family, LENGTHS)["loss"]
+    model = hf.enable(make_model(family).to(device))
+    with torch.autocast(device, torch.bfloat16):
+        mixed = run(model, **batch)
+    for got in (mixed, run(model.bfloat16(), **batch)):
+        assert oracle.relative_error(got["loss"], want) < 2e-2
+        assert all(x.isfinite().all() for x in got.values())
+
+
+@every_family
+def test_only_that_model_changes_and_only_until_it_is_disabled(family, tmp_path):
+    model, batch = make_model(family), packed(make_documents(LENGTHS))
+    sibling = type(model)(model.config).eval()
+    sibling.load_state_dict(model.state_dict())
+    want, attributes = model(**batch).logits, [set(vars(each)) for each in model.modules()]
+    model.save_pretrained(tmp_path / "before")
+
+    assert hf.enable(hf.enable(model)) is model
+    assert not torch.allclose(model(**batch).logits, want)
+    assert torch.equal(sibling(**batch).logits, want)
+    model.save_pretrained(tmp_path / "after")
+    for path in (tmp_path / "before").iterdir():
+        assert path.read_bytes() == (tmp_path / "after" / path.name).read_bytes()
+
+    assert torch.equal(hf.disable(model)(**batch).logits, want)
+    assert [set(vars(each)) for each in model.modules()] == attributes
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_is_switched_and_has_its_own_weights(duplicate):
+    model = hf.enable(make_model("Qwen3_5"))
+    other = duplicate(model)
+    for parameter in model.parameters():
+        parameter.data.zero_()
+    assert_agree(run(other, **packed(make_documents(LENGTHS))), each_alone("Qwen3_5", LENGTHS))
+
+
+def test_a_model_compiles_to_one_graph():
+    model = hf.enable(make_model("Qwen3_5"))
+    batch = packed(make_documents(LENGTHS)) | {"cu_seq_lens_q": torch.tensor([0, *LENGTHS]).cumsum(0)}
+    result = torch.compile(model, fullgraph=True, backend="aot_eager")(**batch)
+    assert_agree(with_gradients(model, result.loss, result.logits[0]), each_alone("Qwen3_5", LENGTHS))
+
+
+def test_what_is_unknown_is_refused_by_name(monkeypatch):
+    llama = transformers.LlamaModel(transformers.LlamaConfig(vocab_size=8, hidden_size=32, num_hidden_layers=0))
+    with pytest.raises(ValueError, match=r"enable: model must be one of .*qwen3_next.*, got .*LlamaModel"):
+        hf.enable(llama)
+    with pytest.raises(TypeError, match="group must be a process group"):
+        hf.enable(make_model("Qwen3_5"), group=2)
+    model = make_model("Qwen3_5")
+    for version in ("5.16.1", "5.28.0.dev0", "6.0.0"):
+        monkeypatch.setattr("transformers.__version__", version)
+        with pytest.raises(ValueError, match=f"transformers must be a release from 5.17 to 5.27, got {version}"):
+            hf.enable(model)
+
+
+def test_calls_that_would_leak_are_refused():
+    model, batch = hf.enable(make_model("Qwen3_5")), packed(make_documents([3, 4]))
+    with pytest.raises(ValueError, match="each row must be one document where a cache is passed"):
+        model(batch["input_ids"], None, batch["position_ids"], transformers.DynamicCache(config=model.config))
+    hole = torch.tensor([[1, 0, 1, 1, 1, 1, 1]])
+    with pytest.raises(ValueError, match="must pad packed documents only at their ends"):
+        model(**batch, attention_mask=hole)
+    with pytest.raises(ValueError, match="must have no padding with cu_seq_lens_q"):
+        model(**batch, attention_mask=hole, cu_seq_lens_q=torch.tensor([0, 3, 7]))

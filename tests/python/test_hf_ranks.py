@@ -1,0 +1,175 @@
+"""`deltarelay.hf` with the tokens split over ranks."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from deltarelay import hf
+from deltarelay._context import context_over
+from hf_models import (
+    FAMILIES,
+    assert_agree,
+    each_alone,
+    make_documents,
+    make_model,
+    packed,
+    transformers,
+    with_gradients,
+)
+from ranks import on_threads
+
+LENGTHS = (70, 1, 2, 37)
+SPLIT_LAYERS = ("linear_attention",) * 2  # HYBRID, once attention takes a context.
+
+
+@pytest.fixture
+def threads(monkeypatch):
+    """Returns `run(ranks, work)`, which calls `work(group, rank)` on threads, with stand-ins for process groups."""
+
+    def build_cp_context(cu_seqlens, group, **options):
+        return context_over(group.communicator, cu_seqlens, **options)
+
+    def all_gather_object(shards, own, group):
+        """Building a context makes the ranks wait for each other."""
+        group.board[group.communicator.rank] = own
+        build_cp_context(torch.tensor([0, len(shards)]), group)
+        shards[:] = group.board
+
+    for module in (hf._sharding, hf._decoder):
+        monkeypatch.setattr(module, "build_cp_context", build_cp_context)
+    monkeypatch.setattr(dist, "get_world_size", lambda group: len(group.board))
+    monkeypatch.setattr(dist, "all_gather_object", all_gather_object)
+
+    def run(ranks, work):
+        board = [None] * ranks
+        return on_threads(
+            ranks, lambda each: work(mock.Mock(dist.ProcessGroup, communicator=each, board=board), each.rank)
+        )
+
+    return run
+
+
+def summed(results):
+    return {name: x if name == "logits" else sum(each[name] for each in results) for name, x in results[0].items()}
+
+
+def check_split(threads, family, ranks, batch, prepare=lambda model: model, **options):
+    if family == "OlmoHybrid" and "full_attention" not in SPLIT_LAYERS:
+        pytest.skip("this family needs an attention layer")
+    models = [make_model(family, SPLIT_LAYERS) for _ in range(ranks)]
+
+    def work(group, rank):
+        model = hf.enable(models[rank], group=group)
+        shard = hf.shard_batch(model, batch, **options)
+        result = prepare(model)(**shard)
+        return with_gradients(model, result.loss, shard["cp_context"].gather(result.logits)[0])
+
+    assert_agree(summed(threads(ranks, work)), each_alone(family, LENGTHS, SPLIT_LAYERS))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("ranks", [1, 2, 4])
+def test_a_split_row_equals_each_document_alone(threads, family, ranks):
+    batch = packed(make_documents(LENGTHS))
+    check_split(threads, family, ranks, batch | {"labels": batch["input_ids"]})
+
+
+def test_zigzag_with_boundaries_and_activation_checkpointing(threads):
+    def checkpointed(model):
+        model.gradient_checkpointing_enable()
+        return model.train()
+
+    collator = transformers.DataCollatorWithFlattening(return_position_ids=False, return_flash_attn_kwargs=True)
+    batch = collator([{"input_ids": each.tolist()} for each in make_documents(LENGTHS)])
+    check_split(threads, "Qwen3_5", 2, batch, checkpointed, layout="zigzag")
+
+
+def test_a_padded_batch_is_joined_without_its_padding(threads):
+    input_ids = torch.nn.utils.rnn.pad_sequence(make_documents(LENGTHS), batch_first=True)
+    mask = torch.arange(max(LENGTHS)) < torch.tensor(LENGTHS)[:, None]
+    check_split(threads, "Qwen3_5", 3, {"input_ids": input_ids, "attention_mask": mask, "labels": input_ids})
+
+
+def test_a_caller_may_cut_the_row_and_generation_is_not_split(threads):
+    batch, models = packed(make_documents(LENGTHS)), [make_model("Qwen3_5", SPLIT_LAYERS) for _ in range(3)]
+
+    def work(group, rank):
+        shard = {name: batch[name].split([30, 42, 38], 1)[rank] for name in ("input_ids", "position_ids")}
+        return hf.enable(models[rank], group=group)(**shard).logits[0]
+
+    want = each_alone("Qwen3_5", LENGTHS, SPLIT_LAYERS)
+    assert_agree({"logits": torch.cat(threads(3, work))}, {"logits": want["logits"]})
+
+    def generate(model):
+        return model.generate(batch["input_ids"][:, :5], max_new_tokens=3, do_sample=False).tolist()
+
+    assert generate(hf.enable(make_model("Qwen3_5"), group=mock.Mock(dist.ProcessGroup))) == generate(
+        make_model("Qwen3_5")
+    )
+
+
+def test_positions_missing_on_one_rank_raise_on_all(threads):
+    batch, models = packed(make_documents([4])), [make_model("Qwen3_5") for _ in range(2)]
+
+    def work(group, rank):
+        with pytest.raises(ValueError, match="with its position_ids, got neither on rank 1"):
+            hf.enable(models[rank], group=group)(
+                batch["input_ids"], position_ids=None if rank else batch["position_ids"]
+            )
+
+    threads(2, work)
+
+
+def test_a_bad_batch_is_refused(threads):
+    model, batch = make_model("Qwen3_5"), packed(make_documents([4]))
+    with pytest.raises(ValueError, match=r"must have been through enable\(model, group=...\)"):
+        hf.shard_batch(hf.enable(model), batch)
+    hf.enable(model, group=mock.Mock(dist.ProcessGroup, board=[None] * 5))
+    for change, message in (
+        ({"pixel_values": torch.ones(1)}, "batch must hold only .*, got pixel_values"),
+        ({"input_ids": None}, "input_ids must be a tensor, got NoneType"),
+        ({"labels": torch.ones(1, 3)}, r"labels must have the batch's shape \[B, T\], got \[1, 3\]"),
+        ({"cu_seq_lens_q": torch.tensor([0, 5])}, r"cu_seq_lens_q must rise from 0 to at most 4, got \[0, 5\]"),
+        ({}, "must have a token for each rank, got 4 tokens"),
+    ):
+        with pytest.raises((ValueError, TypeError), match=f"shard_batch: .*{message}"):
+            hf.shard_batch(model, batch | change)
+
+
+def test_the_fsdp_example_learns_and_matches_one_rank(tmp_path):
+    root = Path(__file__).parents[2]
+    model = make_model("Qwen3_5", SPLIT_LAYERS)
+    model.resize_token_embeddings(256, mean_resizing=False)
+    model.save_pretrained(tmp_path)
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    script = [
+        root / "examples/finetune_hf.py",
+        tmp_path,
+        root / "LICENSE",
+        "--bytes",
+        "--steps",
+        "4",
+        "--tokens",
+        "501",
+    ]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    command = [*launcher, "--nproc-per-node", "2", *script, "--learning-rate", "1e-2", "--output", tmp_path / "tuned"]
+    result = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300)
+    assert result.returncode == 0, result.stdout + result.stderr
+    losses, norms = (list(map(float, re.findall(rf"{name} (\S+)", result.stdout))) for name in ("loss", "norm"))
+    assert losses[-1] < losses[0]
+
+    documents = [each.strip().encode() for each in (root / "LICENSE").read_text().split("\n\n") if each.strip()]
+    batch = {name: x[:, :501] for name, x in packed([torch.tensor(list(each)) for each in documents]).items()}
+    loss = hf.enable(model)(**batch).loss
+    norm = torch.nn.utils.get_total_norm(torch.autograd.grad(loss, list(model.parameters())))
+    assert (losses[0], norms[0]) == pytest.approx((loss.item(), norm.item()), rel=2e-4)
+    tuned = type(model).from_pretrained(tmp_path / "tuned")
+    assert hf.enable(tuned)(**batch).loss < loss
