@@ -9,3 +9,5 @@ set(DELTARELAY_CUDA_HOPPER_SOURCES
   hopper/gradient_summary.cu)
 set(DELTARELAY_CUDA_CONVOLUTION_SOURCES convolution/kernels.cu)
 set(DELTARELAY_CUDA_DECODE_SOURCES decode/kernels.cu)
+set(DELTARELAY_CUDA_ATTENTION_SOURCES attention/general.cu attention/list_tiles.cu attention/row_kernels.cu)
+set(DELTARELAY_CUDA_HOPPER_ATTENTION_SOURCES attention/hopper_backward.cu attention/hopper_forward.cu)

@@ -8,6 +8,7 @@
 #include "cpu/attention/kernels.h"
 #include "cpu/convolution/kernels.h"
 #include "cpu/decode/kernels.h"
+#include "cuda/attention/kernels.h"
 #include "cuda/backend.h"
 #include "cuda/convolution/kernels.h"
 #include "cuda/decode/kernels.h"
@@ -40,7 +41,7 @@ Backend cuda_backend(const Checker& check, Argument argument) {
                properties.major, ".", properties.minor, ")");
   }
   return {cuda::delta_rule_kernels(chosen_kernel_family(check)), cuda::tensor_kernels(), cuda::convolution_kernels(),
-          cuda::decode_kernels()};
+          cuda::decode_kernels(), &cuda::attention_kernels(chosen_kernel_family(check))};
 }
 #else
 Backend cuda_backend(const Checker& check, Argument argument) {

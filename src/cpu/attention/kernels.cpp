@@ -150,16 +150,19 @@ class Kernels final : public AttentionKernels {
 };
 
 }  // namespace
+
+std::unique_ptr<AttentionKernels> threaded(const TargetKernels& target) { return std::make_unique<Kernels>(target); }
+
 }  // namespace attention
 
 const AttentionKernels& attention_kernels([[maybe_unused]] InstructionSet instruction_set) {
 #if defined(DELTARELAY_X86_TARGETS)
-  static const attention::Kernels kAvx512(avx512::kAttentionKernels);
-  static const attention::Kernels kAvx2(avx2::kAttentionKernels);
+  static const attention::Kernels kAvx512(avx512::softmax::kKernels);
+  static const attention::Kernels kAvx2(avx2::softmax::kKernels);
   if (instruction_set == InstructionSet::avx512) return kAvx512;
   if (instruction_set == InstructionSet::avx2) return kAvx2;
 #endif
-  static const attention::Kernels kPortable(portable::kAttentionKernels);
+  static const attention::Kernels kPortable(portable::softmax::kKernels);
   return kPortable;
 }
 

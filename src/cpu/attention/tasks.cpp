@@ -5,15 +5,15 @@
 #include "cpu/attention/forward.h"
 #include "cpu/attention/merge.h"
 
-namespace deltarelay::cpu::DELTARELAY_TARGET {
+namespace deltarelay::cpu::DELTARELAY_TARGET::softmax {
 
-extern constinit const attention::TargetKernels kAttentionKernels = {
-    .forward_scratch_bytes = softmax::scratch_bytes<softmax::Forward>,
-    .backward_scratch_bytes = softmax::scratch_bytes<softmax::Backward>,
-    .forward = softmax::forward,
-    .prepare_backward = softmax::prepare_backward,
-    .backward = softmax::backward,
-    .merge = softmax::merge,
+extern constinit const attention::TargetKernels kKernels = {
+    .forward_scratch_bytes = scratch_bytes<Forward>,
+    .backward_scratch_bytes = scratch_bytes<Backward>,
+    .forward = forward,
+    .prepare_backward = prepare_backward,
+    .backward = backward,
+    .merge = merge,
 };
 
-}  // namespace deltarelay::cpu::DELTARELAY_TARGET
+}  // namespace deltarelay::cpu::DELTARELAY_TARGET::softmax

@@ -50,13 +50,13 @@ struct TargetKernels {
 }  // namespace deltarelay::cpu::attention
 
 namespace deltarelay::cpu {
-namespace portable {
-extern const attention::TargetKernels kAttentionKernels;
+namespace portable::softmax {
+extern const attention::TargetKernels kKernels;
 }
-namespace avx2 {
-extern const attention::TargetKernels kAttentionKernels;
+namespace avx2::softmax {
+extern const attention::TargetKernels kKernels;
 }
-namespace avx512 {
-extern const attention::TargetKernels kAttentionKernels;
+namespace avx512::softmax {
+extern const attention::TargetKernels kKernels;
 }
 }  // namespace deltarelay::cpu

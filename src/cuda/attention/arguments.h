@@ -1,0 +1,184 @@
+// What the attention kernels take, and the functions that launch them.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/runtime.h"
+#include "ops/attention_band.h"
+
+namespace deltarelay::cuda::attention {
+
+/// A tensor [T, heads, width] whose rows are dense and aligned to 16 bytes. The width is a multiple of 8.
+struct Rows {
+  void* data = nullptr;
+  std::int64_t token_stride = 0;
+  std::int64_t head_stride = 0;
+  int tokens = 0;
+  int heads = 0;
+  int width = 0;
+  DType dtype = DType::float32;
+};
+
+/// float32 [T, H].
+struct Statistic {
+  float* data = nullptr;
+  std::int64_t token_stride = 0;
+  std::int64_t head_stride = 0;
+
+  [[nodiscard]] constexpr float& at(std::int64_t token, int head) const {
+    return data[token * token_stride + head * head_stride];
+  }
+};
+
+/// Tiles and blocks are counted back from the end of their band, so only the first is short, and its missing places
+/// have negative indices. This is how many are missing.
+constexpr int missing(int count, int size) { return (size - count % size) % size; }
+
+/// The rows of a band that one block of threads works on. A slot that holds no tile has a band without rows.
+struct alignas(16) WorkTile {
+  Band band;
+  int first_row = 0;
+  int query_slot = 0;  ///< Of the band's first queries, in a list of tiles of `kConstantRows` queries.
+
+  /// The blocks of `size` columns that any of its `rows` rows meets.
+  [[nodiscard]] constexpr Interval blocks(int rows, int size) const {
+    const Interval met = band.columns_of({std::max(first_row, 0), first_row + rows});
+    const int shift = missing(band.columns, size);
+    return met.empty() ? Interval{} : Interval{(met.begin + shift) / size, (met.end + shift + size - 1) / size};
+  }
+
+  [[nodiscard]] constexpr int first_column(int block, int size) const {
+    return block * size - missing(band.columns, size);
+  }
+};
+
+/// Bands that cover one side's tokens in order: uploaded, or else one alone, or else those of the documents.
+struct BandList {
+  const Band* uploaded = nullptr;
+  Band single;
+  int count = 0;
+};
+
+/// Boundaries on the device.
+struct Boundaries {
+  const void* data = nullptr;
+  std::int64_t stride = 0;
+  bool wide = false;
+  int tokens = 0;
+};
+
+/// Tile j of band b has the slot `row_begin` / `tile_rows` + b + j.
+struct ListArguments {
+  BandList bands[2];  ///< By side.
+  Boundaries boundaries[2];
+  AttentionWindow window;
+  Side side = Side::queries;
+  int tile_rows = 0;
+  int slots = 0;
+  WorkTile* tiles = nullptr;
+  int* counters = nullptr;  ///< `kCounters` of them, which are set to zero.
+};
+
+inline constexpr int kCounters = 2;
+
+/// The order of the work: sections of key heads one after another, so that what they read stays in the L2 cache, and in
+/// each section the tiles that a causal mask makes longest first.
+struct Schedule {
+  const WorkTile* tiles = nullptr;
+  int* counter = nullptr;  ///< The items that persistent blocks have drawn.
+  int slots = 0;
+  int key_heads = 0;
+  int members = 0;  ///< The heads of the tiles' side in one key head.
+  int section = 0;  ///< In key heads. The first section may have fewer.
+  bool descending = false;
+
+  struct Item {
+    int slot;
+    int head;
+  };
+
+  [[nodiscard]] constexpr int items() const { return slots * key_heads * members; }
+
+  [[nodiscard]] constexpr Item item(int index) const {
+    const int first_heads = key_heads % section * members;
+    const bool in_first = index < first_heads * slots;
+    const int heads = in_first ? first_heads : section * members;
+    const int rest = in_first ? index : index - first_heads * slots;
+    const int step = rest / heads;
+    const int place = step % slots;
+    return {descending ? slots - 1 - place : place, (in_first ? 0 : first_heads) + step / slots * heads + rest % heads};
+  }
+};
+
+inline constexpr int kConstantRows = 64;
+
+/// What the backward needs to know of a tile of queries: P = exp2(log2(e) scale q.k - log2_sum), and rowsum(dO * O).
+struct alignas(16) RowConstants {
+  float log2_sum[kConstantRows];
+  float dot[kConstantRows];
+};
+
+struct ConstantArguments {
+  Rows output;
+  Rows grad_output;
+  Statistic row_max;
+  Statistic row_sum;
+  const WorkTile* tiles = nullptr;
+  int slots = 0;
+  RowConstants* constants = nullptr;  ///< [slots, H]
+};
+
+/// By a band's rows and columns, from the start of their tensors.
+struct Mask {
+  const std::uint8_t* data = nullptr;
+  std::int64_t head_stride = 0;
+  std::int64_t row_stride = 0;
+  std::int64_t column_stride = 0;
+};
+
+/// A kernel keeps a tile of its own side, and streams the other side past it. In each pair, the first tensor is D wide
+/// and the second DV.
+struct PassArguments {
+  Rows own[2];       ///< q and dO, or k and v.
+  Rows streamed[2];  ///< The other two.
+  Rows results[2];   ///< None and the output, dq and none, or dk and dv. They have the type of q, or float32.
+  bool accumulate = false;
+  Schedule schedule;
+  float scale = 1;
+  int heads = 0;
+  int group = 0;  ///< Query heads in a key head.
+  Mask mask;
+  Statistic row_max;                        ///< In a forward.
+  Statistic row_sum;                        ///< Likewise.
+  const RowConstants* constants = nullptr;  ///< In a backward.
+
+  [[nodiscard]] constexpr const RowConstants& constants_of(int slot, int head) const {
+    return constants[static_cast<std::int64_t>(slot) * heads + head];
+  }
+};
+
+void list_tiles(const ListArguments& arguments, void* stream);
+void compute_constants(const ConstantArguments& arguments, void* stream);
+void merge(const AttentionMerge& arguments, void* stream);
+
+/// The kernels of one family. `gradients` runs once for each side.
+struct Family {
+  int tile_rows;
+  void (*forward)(const PassArguments& arguments, int multiprocessors, void* stream);
+  void (*gradients)(const PassArguments& arguments, Side side, int multiprocessors, void* stream);
+};
+
+namespace general {
+inline constexpr int kTileRows = 64;
+void forward(const PassArguments& arguments, int multiprocessors, void* stream);
+void gradients(const PassArguments& arguments, Side side, int multiprocessors, void* stream);
+}  // namespace general
+
+/// For sm_90, 16-bit types, a positive scale and no explicit mask.
+namespace hopper {
+inline constexpr int kTileRows = 128;
+void forward(const PassArguments& arguments, int multiprocessors, void* stream);
+void gradients(const PassArguments& arguments, Side side, int multiprocessors, void* stream);
+}  // namespace hopper
+
+}  // namespace deltarelay::cuda::attention

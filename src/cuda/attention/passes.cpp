@@ -1,0 +1,242 @@
+// Lays out the attention kernels' memory, chooses their family, and launches them in order.
+#include <algorithm>
+#include <limits>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "core/arena.h"
+#include "cuda/attention/arguments.h"
+#include "cuda/attention/kernels.h"
+#include "deltarelay/error.h"
+
+namespace deltarelay::cuda {
+namespace attention {
+namespace {
+
+constexpr Family kGeneral{general::kTileRows, general::forward, general::gradients};
+constexpr Family kHopper{hopper::kTileRows, hopper::forward, hopper::gradients};
+
+constexpr int kVectorBytes = 16;
+constexpr int kWidthStep = 8;
+
+bool has_aligned_rows(const TensorView& view) {
+  constexpr std::int64_t kMaxStride = std::int64_t{1} << 38;
+  const auto is_aligned = [&](int dim) {
+    const std::int64_t stride = view.strides[dim];
+    return view.shape[dim] == 1 ||
+           (stride > 0 && stride < kMaxStride && stride * element_bytes(view.dtype) % kVectorBytes == 0);
+  };
+  return view.shape[2] % kWidthStep == 0 && view.strides[2] == 1 && is_aligned(0) && is_aligned(1) &&
+         reinterpret_cast<std::uintptr_t>(view.data) % kVectorBytes == 0;
+}
+
+Rows rows_of(const TensorView& view) {
+  const auto stride = [&](int dim) { return view.shape[dim] == 1 ? view.shape[2] : view.strides[dim]; };
+  return {view.data,
+          stride(0),
+          stride(1),
+          static_cast<int>(view.shape[0]),
+          static_cast<int>(view.shape[1]),
+          static_cast<int>(view.shape[2]),
+          view.dtype};
+}
+
+Statistic statistic_of(const TensorView& view) {
+  return {static_cast<float*>(view.data), view.strides[0], view.strides[1]};
+}
+
+/// One forward or backward. Without an execution it launches nothing, and only measures its workspace.
+class Call {
+ public:
+  Call(const AttentionProblem& problem, KernelFamily family, const Execution* execution)
+      : problem_(problem),
+        device_(device_properties(problem.q.device.index)),
+        family_(family == KernelFamily::fastest && suits_hopper() ? kHopper : kGeneral),
+        execution_(execution),
+        arena_(execution == nullptr ? Buffer{} : execution->workspace) {}
+
+  /// Returns the size of the workspace.
+  std::size_t run(const AttentionForwardParams& params) {
+    if (problem_.q.shape[0] == 0) return 0;
+    take_bands(Side::queries);
+    PassArguments pass = pass_of(Side::queries, family_.tile_rows);
+    pass.own[0] = input(problem_.q);
+    pass.streamed[0] = input(problem_.k);
+    pass.streamed[1] = input(problem_.v);
+    pass.results[1] = output(params.result.output, false);
+    pass.row_max = statistic_of(params.result.row_max);
+    pass.row_sum = statistic_of(params.result.row_sum);
+    if (live()) family_.forward(pass, device_.multiprocessors, execution_->stream);
+    return finish();
+  }
+
+  std::size_t run(const AttentionBackwardParams& params) {
+    take_bands(Side::queries);
+    take_bands(Side::keys);
+    const Rows sides[2][2] = {{input(problem_.q), input(params.grad_output)}, {input(problem_.k), input(problem_.v)}};
+    const PassArguments small_tiles = pass_of(Side::queries, kConstantRows);
+    const int slots = small_tiles.schedule.slots;
+    const ConstantArguments constants{input(params.result.output),
+                                      sides[0][1],
+                                      statistic_of(params.result.row_max),
+                                      statistic_of(params.result.row_sum),
+                                      small_tiles.schedule.tiles,
+                                      slots,
+                                      arena_.take<RowConstants>(static_cast<std::size_t>(slots) * problem_.heads())};
+    if (live()) compute_constants(constants, execution_->stream);
+
+    for (const Side side : {Side::keys, Side::queries}) {
+      const int own = static_cast<int>(side);
+      if (sides[own][0].tokens == 0) continue;
+      const bool is_listed = side == Side::queries && family_.tile_rows == kConstantRows;
+      PassArguments pass = is_listed ? small_tiles : pass_of(side, family_.tile_rows);
+      std::ranges::copy(sides[own], pass.own);
+      std::ranges::copy(sides[1 - own], pass.streamed);
+      pass.constants = constants.constants;
+      pass.accumulate = side == Side::keys ? params.accumulate_keys : params.accumulate_queries;
+      pass.results[0] = output(side == Side::keys ? params.grad_k : params.grad_q, pass.accumulate);
+      if (side == Side::keys) pass.results[1] = output(params.grad_v, pass.accumulate);
+      if (live()) family_.gradients(pass, side, device_.multiprocessors, execution_->stream);
+    }
+    return finish();
+  }
+
+ private:
+  [[nodiscard]] bool live() const { return execution_ != nullptr; }
+
+  [[nodiscard]] bool suits_hopper() const {
+    constexpr float kSmallestScale = 1e-30F;
+    return device_.major == 9 && problem_.q.dtype != DType::float32 && !problem_.mask.present() &&
+           problem_.scale >= kSmallestScale;
+  }
+
+  [[nodiscard]] int tokens(Side side) const {
+    return static_cast<int>((side == Side::queries ? problem_.q : problem_.k).shape[0]);
+  }
+
+  /// Other tensors pass through a copy whose rows are padded with zeros.
+  Rows stage(const TensorView& view, bool read, bool written) {
+    if (view.elements() == 0 || has_aligned_rows(view)) return rows_of(view);
+    const std::int64_t width = (view.shape[2] + kWidthStep - 1) / kWidthStep * kWidthStep;
+    const TensorView padded = arena_.take_tensor(view.dtype, view.device, {view.shape[0], view.shape[1], width});
+    if (!live()) return rows_of(padded);
+    const TensorView copy = padded.slice(2, 0, view.shape[2]);
+    if (read && width != view.shape[2]) tensor_kernels().zero(padded, *execution_);
+    if (read) tensor_kernels().copy(copy, view, *execution_);
+    if (written) outputs_.emplace_back(view, copy);
+    return rows_of(padded);
+  }
+
+  Rows input(const TensorView& view) { return stage(view, true, false); }
+  Rows output(const TensorView& view, bool accumulate) { return stage(view, accumulate, true); }
+
+  std::size_t finish() {
+    for (const auto& [view, copy] : outputs_) tensor_kernels().copy(view, copy, *execution_);
+    return arena_.bytes();
+  }
+
+  void take_bands(Side side) {
+    BandList& list = list_.bands[static_cast<int>(side)];
+    if (problem_.cu_seqlens_q.present()) {
+      const auto boundaries = [&](const TensorView& view, Side of) {
+        return Boundaries{view.data, view.strides[0], view.dtype == DType::int64, tokens(of)};
+      };
+      list_.boundaries[0] = boundaries(problem_.cu_seqlens_q, Side::queries);
+      list_.boundaries[1] = boundaries(problem_.cu_seqlens_k, Side::keys);
+      list_.window = problem_.window;
+      // The documents, and the padding on either side of them.
+      list.count = checked_count(problem_.cu_seqlens_q.shape[0] + 1);
+      return;
+    }
+    const std::vector<Band> bands = covering_bands(problem_, side);
+    if (bands.size() <= 1) {
+      list = {.single = bands.empty() ? Band{} : bands.front(), .count = 1};
+      return;
+    }
+    Band* const uploaded = arena_.take<Band>(bands.size());
+    if (live()) copy_from_host(uploaded, bands.data(), bands.size() * sizeof(Band), execution_->stream);
+    list = {.uploaded = uploaded, .count = static_cast<int>(bands.size())};
+  }
+
+  [[nodiscard]] int checked_count(std::int64_t slots) const {
+    if (slots > std::numeric_limits<int>::max() / 2 / problem_.heads()) {
+      throw ValueError("varlen_attention: on a GPU, H * (N + tokens / 64) must be below 2^30, got " +
+                       std::to_string(slots) + " * " + std::to_string(problem_.heads()));
+    }
+    return static_cast<int>(slots);
+  }
+
+  /// Lists one side's tiles, and fills in all but the tensors.
+  PassArguments pass_of(Side side, int tile_rows) {
+    const int slots = checked_count(std::int64_t{tokens(side)} / tile_rows + list_.bands[static_cast<int>(side)].count);
+    list_.side = side;
+    list_.tile_rows = tile_rows;
+    list_.slots = slots;
+    list_.tiles = arena_.take<WorkTile>(slots);
+    list_.counters = arena_.take<int>(kCounters);
+    if (live()) list_tiles(list_, execution_->stream);
+
+    // The last section needs a few waves of items, for its short ones to even out its long ones.
+    constexpr int kWaves = 3;
+    const int group = problem_.heads() / problem_.key_heads();
+    const int members = side == Side::queries ? group : 1;
+    const int section = (kWaves * device_.multiprocessors - 1) / (slots * members) + 1;
+    const TensorView& mask = problem_.mask;
+    const int row_dim = side == Side::queries ? 1 : 2;
+    return {.schedule = {list_.tiles, list_.counters, slots, problem_.key_heads(), members,
+                         std::min(section, problem_.key_heads()), side == Side::queries},
+            .scale = problem_.scale,
+            .heads = problem_.heads(),
+            .group = group,
+            .mask = {static_cast<const std::uint8_t*>(mask.data), mask.strides[0], mask.strides[row_dim],
+                     mask.strides[3 - row_dim]}};
+  }
+
+  const AttentionProblem& problem_;
+  const DeviceProperties& device_;
+  const Family& family_;
+  const Execution* execution_;
+  Arena arena_;
+  ListArguments list_;
+  std::vector<std::pair<TensorView, TensorView>> outputs_;
+};
+
+class Kernels final : public AttentionKernels {
+ public:
+  explicit Kernels(KernelFamily family) : family_(family) {}
+
+  [[nodiscard]] std::size_t workspace_bytes(const AttentionForwardParams& params, int /*threads*/) const override {
+    return Call(params.problem, family_, nullptr).run(params);
+  }
+  [[nodiscard]] std::size_t workspace_bytes(const AttentionBackwardParams& params, int /*threads*/) const override {
+    return Call(params.problem, family_, nullptr).run(params);
+  }
+
+  void run(const AttentionForwardParams& params, const Execution& execution) const override {
+    const DeviceGuard guard(params.problem.q.device.index);
+    Call(params.problem, family_, &execution).run(params);
+  }
+  void run(const AttentionBackwardParams& params, const Execution& execution) const override {
+    const DeviceGuard guard(params.problem.q.device.index);
+    Call(params.problem, family_, &execution).run(params);
+  }
+  void run(const AttentionMerge& params, const Execution& execution) const override {
+    const DeviceGuard guard(params.first.output.device.index);
+    merge(params, execution.stream);
+  }
+
+ private:
+  KernelFamily family_;
+};
+
+}  // namespace
+}  // namespace attention
+
+const AttentionKernels& attention_kernels(KernelFamily family) {
+  static const attention::Kernels fastest(KernelFamily::fastest);
+  static const attention::Kernels general(KernelFamily::general);
+  return family == KernelFamily::fastest ? fastest : general;
+}
+
+}  // namespace deltarelay::cuda

@@ -1,0 +1,96 @@
+// The kernels that treat each query alone: the backward's constants, and the merge of two results.
+#include "cuda/attention/fragments.cuh"
+#include "cuda/device/launch.cuh"
+
+namespace deltarelay::cuda::attention {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kRowLanes = kThreads / kConstantRows;
+
+DELTARELAY_DEVICE Block load_eight(const Rows& rows, int64_t token, int head, int column) {
+  if (rows.dtype == DType::float32)
+    return widen(*reinterpret_cast<const Operand<float>*>(row_of<float>(rows, token, head) + column));
+  const uint4 bits = *reinterpret_cast<const uint4*>(row_of<uint16_t>(rows, token, head) + column);
+  return rows.dtype == DType::bfloat16 ? widen(Operand<Bfloat16>{bits.x, bits.y, bits.z, bits.w})
+                                       : widen(Operand<Float16>{bits.x, bits.y, bits.z, bits.w});
+}
+
+/// A block for each tile and head.
+__global__ void __launch_bounds__(kThreads) constants_kernel(const __grid_constant__ ConstantArguments arguments) {
+  const int head = block_index() % arguments.output.heads;
+  const WorkTile tile = arguments.tiles[block_index() / arguments.output.heads];
+  if (tile.band.rows == 0 || tile.band.columns == 0) return;
+  const int row = thread_index() / kRowLanes;
+  const int token = tile.band.row_begin + tile.first_row + row;
+  const float sum = tile.first_row + row < 0 ? 0 : arguments.row_sum.at(token, head);
+  float dot = 0;
+  for (int column = thread_index() % kRowLanes * 8; sum != 0 && column < arguments.output.width;
+       column += 8 * kRowLanes) {
+    const Block terms =
+        load_eight(arguments.output, token, head, column) * load_eight(arguments.grad_output, token, head, column);
+    dot += ((terms[0] + terms[1]) + (terms[2] + terms[3])) + ((terms[4] + terms[5]) + (terms[6] + terms[7]));
+  }
+  dot = lane_sum<1, kRowLanes>(dot);
+  if (thread_index() % kRowLanes != 0) return;
+  RowConstants& constants = arguments.constants[block_index()];
+  constants.log2_sum[row] = sum == 0 ? kInfinity : fmaf(arguments.row_max.at(token, head), kLog2E, log2f(sum));
+  constants.dot[row] = dot;
+}
+
+/// A warp for each token and head.
+__global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__ AttentionMerge arguments) {
+  const auto& [first, second, merged] = arguments;
+  const int64_t index = int64_t{block_index()} * (kThreads / kWarp) + thread_index() / kWarp;
+  const int64_t token = index / first.output.shape[1];
+  const int64_t head = index % first.output.shape[1];
+  if (token >= first.output.shape[0]) return;
+  const auto offset = [&](const TensorView& view) { return token * view.strides[0] + head * view.strides[1]; };
+  const auto statistic = [&](const TensorView& view) -> float& { return static_cast<float*>(view.data)[offset(view)]; };
+
+  const float maximum = fmaxf(statistic(first.row_max), statistic(second.row_max));
+  const auto weight = [&](const AttentionResult& part) {
+    return maximum == -kInfinity ? 0 : statistic(part.row_sum) * expf(statistic(part.row_max) - maximum);
+  };
+  const float weights[2] = {weight(first), weight(second)};
+  const float sum = weights[0] + weights[1];
+  const float shares[2] = {sum == 0 ? 0 : weights[0] / sum, sum == 0 ? 0 : weights[1] / sum};
+  __syncwarp();  // The merge may be in place.
+  if (lane_index() == 0) {
+    statistic(merged.row_max) = maximum;
+    statistic(merged.row_sum) = sum;
+  }
+
+  // All loads come before the first store, so that they are in flight together.
+  constexpr int kPerLane = kMaxAttentionDim / kWarp;
+  const auto element = [&](const TensorView& view, int column) {
+    return load_float(view.data, view.dtype, offset(view) + column * view.strides[2]);
+  };
+  float values[kPerLane] = {};
+  DELTARELAY_UNROLL
+  for (int i = 0; i < kPerLane; ++i) {
+    const int column = i * kWarp + lane_index();
+    if (column >= first.output.shape[2]) break;
+    values[i] = shares[0] * element(first.output, column) + shares[1] * element(second.output, column);
+  }
+  DELTARELAY_UNROLL
+  for (int i = 0; i < kPerLane; ++i) {
+    const int column = i * kWarp + lane_index();
+    if (column >= first.output.shape[2]) break;
+    store_float(merged.output.data, merged.output.dtype, offset(merged.output) + column * merged.output.strides[2],
+                values[i]);
+  }
+}
+
+}  // namespace
+
+void compute_constants(const ConstantArguments& arguments, void* stream) {
+  launch(constants_kernel, {int64_t{arguments.slots} * arguments.output.heads, kThreads, 0}, arguments, stream);
+}
+
+void merge(const AttentionMerge& arguments, void* stream) {
+  constexpr int kRows = kThreads / kWarp;
+  launch(merge_kernel, {(arguments.first.row_max.elements() + kRows - 1) / kRows, kThreads, 0}, arguments, stream);
+}
+
+}  // namespace deltarelay::cuda::attention

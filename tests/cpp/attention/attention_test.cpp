@@ -1,0 +1,191 @@
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <sstream>
+
+#include "cpu/attention/kernels.h"
+#include "scene.h"
+#include "support/errors.h"
+
+#ifdef DELTARELAY_EMULATED
+#include "cuda/attention/kernels.h"
+#include "machine.h"
+#endif
+
+namespace deltarelay::cpu::sixteen_lanes::softmax {
+extern const attention::TargetKernels kKernels;
+}
+
+namespace deltarelay::testing {
+namespace {
+
+struct Subject {
+  std::string name;
+  const AttentionKernels* kernels;
+
+  friend std::ostream& operator<<(std::ostream& stream, const Subject& subject) { return stream << subject.name; }
+};
+
+double limit_of(const std::string& name, DType dtype) {
+  if (dtype == DType::float32 || name.starts_with("row")) return 2e-5;
+  return name == "output" ? 5e-3 : 8e-3;
+}
+
+/// A failure shows the error of every result.
+::testing::AssertionResult matches(Named got, Named want, DType dtype) {
+  Values& maxima = want.at("row_max");
+  for (std::size_t index = 0; index < maxima.size(); ++index) {
+    if (std::isinf(maxima[index]) && got.at("row_max")[index] == maxima[index])
+      got["row_max"][index] = maxima[index] = 0;
+  }
+  bool within = true;
+  std::ostringstream errors;
+  for (const auto& [name, values] : want) {
+    const double error = relative_error(got.at(name), values);
+    within = within && error <= limit_of(name, dtype);
+    errors << name << ' ' << error << "  ";
+  }
+  return (within ? ::testing::AssertionSuccess() : ::testing::AssertionFailure()) << errors.str();
+}
+
+/// Documents with padding after them.
+AttentionCase packed(const Shape& queries, const Shape& keys, AttentionWindow window) {
+  AttentionCase test;
+  for (std::size_t index = 0; index < queries.size(); ++index) {
+    test.segments.push_back(window.document(test.queries, queries[index], test.keys, keys[index]));
+    test.queries += queries[index];
+    test.keys += keys[index];
+  }
+  test.queries += 3;
+  test.keys += 5;
+  return test;
+}
+
+constexpr AttentionWindow kCausal{.highest = 0};
+
+class AttentionTest : public ::testing::TestWithParam<Subject> {
+ protected:
+  static const AttentionKernels& kernels() { return *GetParam().kernels; }
+
+  static ::testing::AssertionResult is_right(const AttentionCase& test) {
+    Scene scene(test);
+    return matches(scene.whole(kernels()), scene.expected(), test.dtype);
+  }
+};
+
+TEST_P(AttentionTest, BandsOnPackedDocuments) {
+  for (const AttentionWindow window : std::initializer_list<AttentionWindow>{
+           {}, kCausal, {.highest = 0, .bottom_right = false}, {-70, 9}, {3, 140, false}, {-200, -66}, {3, 2}}) {
+    AttentionCase test = packed({0, 1, 140, 7, 64}, {4, 66, 270, 0, 30}, window);
+    test.heads = 1;
+    EXPECT_TRUE(is_right(test)) << "band " << window.lowest << " to " << window.highest;
+  }
+}
+
+TEST_P(AttentionTest, HeadSizes) {
+  for (const auto& [key_dim, value_dim] : {std::pair{5, 19}, {128, 128}, {192, 104}, {136, 256}}) {
+    AttentionCase test = packed({130, 9}, {260, 9}, kCausal);
+    test.key_dim = key_dim;
+    test.value_dim = value_dim;
+    EXPECT_TRUE(is_right(test)) << key_dim << '/' << value_dim;
+  }
+}
+
+TEST_P(AttentionTest, OtherTypes) {
+  for (const DType dtype : {DType::float32, DType::float16}) {
+    AttentionCase test = packed({70}, {135}, kCausal);
+    test.dtype = dtype;
+    test.key_dim = 72;
+    test.value_dim = dtype == DType::float32 ? 136 : 64;
+    EXPECT_TRUE(is_right(test));
+  }
+}
+
+TEST_P(AttentionTest, GroupedHeadsInEveryLayout) {
+  for (const Layout layout : {Layout::row_gaps, Layout::unaligned, Layout::scattered}) {
+    AttentionCase test = packed({20}, {33}, kCausal);
+    test.heads = 6;
+    test.key_heads = 3;
+    test.layout = layout;
+    EXPECT_TRUE(is_right(test));
+  }
+}
+
+TEST_P(AttentionTest, ExplicitMaskAndNegativeScale) {
+  AttentionCase test = packed({70, 20}, {100, 3}, {.lowest = -80});
+  test.masked = true;
+  test.scale = -0.2F;
+  EXPECT_TRUE(is_right(test));
+}
+
+TEST_P(AttentionTest, NoTokensOnOneSide) {
+  EXPECT_TRUE(is_right({.queries = 5}));
+  EXPECT_TRUE(is_right({.keys = 5}));
+  EXPECT_TRUE(is_right({}));
+}
+
+TEST_P(AttentionTest, SlicesOfQueriesAndKeysAddUpToTheWhole) {
+  for (const Layout layout : {Layout::contiguous, Layout::unaligned}) {
+    AttentionCase test = packed({150, 30}, {170, 30}, {-120, 0});
+    test.layout = layout;
+    const AttentionSegment& first = test.segments[0];
+    Scene scene(test);
+    const Named got = scene.in_parts(kernels(), {{first.part(61, 89, 0, 75), first.part(0, 61, 75, 95)},
+                                                 {test.segments[1], first.part(61, 89, 75, 95)},
+                                                 {},
+                                                 {first.part(0, 61, 0, 75)}});
+    EXPECT_TRUE(matches(got, scene.expected(), test.dtype));
+  }
+}
+
+std::vector<Subject> cpu_subjects() {
+  static const auto sixteen_lanes = cpu::attention::threaded(cpu::sixteen_lanes::softmax::kKernels);
+  return {{"portable", &cpu::attention_kernels(cpu::InstructionSet::portable)},
+          {"widest", &cpu::attention_kernels(cpu::supported_instruction_sets().back())},
+          {"sixteen_lanes", sixteen_lanes.get()}};
+}
+
+INSTANTIATE_TEST_SUITE_P(Cpu, AttentionTest, ::testing::ValuesIn(cpu_subjects()), ::testing::PrintToStringParamName());
+
+#ifdef DELTARELAY_EMULATED
+std::vector<Subject> emulated_subjects() {
+  emulator::set_device(9, 2);
+  return {{"general", &cuda::attention_kernels(cuda::KernelFamily::general)},
+          {"hopper", &cuda::attention_kernels(cuda::KernelFamily::fastest)}};
+}
+
+class DeviceBoundariesTest : public AttentionTest {
+ protected:
+  /// The kernels get these in place of the case's segments.
+  static ::testing::AssertionResult is_right(const AttentionCase& test, Shape queries, std::vector<std::int32_t> keys) {
+    Scene scene(test);
+    scene.problem.segments = {};
+    scene.problem.cu_seqlens_q = TensorView::contiguous(queries.data(), DType::int64, {}, {std::ssize(queries)});
+    scene.problem.cu_seqlens_k = TensorView::contiguous(keys.data(), DType::int32, {}, {std::ssize(keys)});
+    scene.problem.window = kCausal;
+    return matches(scene.whole(kernels()), scene.expected(), test.dtype);
+  }
+};
+
+TEST_P(DeviceBoundariesTest, GiveTheDocuments) {
+  EXPECT_TRUE(is_right(packed({0, 130, 0, 0, 64, 5}, {2, 129, 0, 7, 70, 0}, kCausal), {0, 0, 130, 130, 130, 194, 199},
+                       {0, 2, 131, 131, 138, 208, 208}));
+  EXPECT_TRUE(is_right({.queries = 3, .keys = 4}, {0}, {0}));
+}
+
+TEST_P(DeviceBoundariesTest, AreClampedAndLeaveOnlyPaddingIfTheyDecrease) {
+  constexpr std::int64_t kFar = std::int64_t{1} << 40;
+  const Segments clamped{kCausal.document(0, 20, 6, 24), kCausal.document(20, 50, 30, 50)};
+  EXPECT_TRUE(is_right({70, 80, clamped}, {-kFar, 20, kFar}, {6, 30, 1000}));
+  EXPECT_TRUE(is_right({70, 80}, {0, 60, 10, 70}, {0, 20, 40, 80}));
+  EXPECT_TRUE(is_right({70, 80}, {0, 20, 40, 70}, {90, 3, -5, 60}));
+}
+
+INSTANTIATE_TEST_SUITE_P(Emulated, AttentionTest, ::testing::ValuesIn(emulated_subjects()),
+                         ::testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(Emulated, DeviceBoundariesTest, ::testing::ValuesIn(emulated_subjects()),
+                         ::testing::PrintToStringParamName());
+#endif
+
+}  // namespace
+}  // namespace deltarelay::testing

@@ -1,0 +1,61 @@
+// Stands in for src/cuda/attention/instructions.cuh.
+#pragma once
+
+#include <array>
+
+#include "cuda/device/hopper_instructions.cuh"
+
+namespace deltarelay::cuda::attention {
+
+/// A kernel must leave no arrival behind, so these need no reset.
+struct WarpgroupBarrier {
+  int signals = 0;
+  int waiters = 0;
+  int generation = 0;
+
+  void arrive(int& count) {
+    if (++count > 128) emulator::fail("a warpgroup came to a barrier twice");
+    if (signals + waiters == 256) *this = {.generation = generation + 1};
+    emulator::wait_until([] { return true; });
+  }
+};
+
+inline std::array<WarpgroupBarrier, 16> warpgroup_barriers;
+
+inline void signal_warpgroup(int barrier) {
+  WarpgroupBarrier& own = warpgroup_barriers.at(barrier);
+  own.arrive(own.signals);
+}
+
+inline void await_warpgroup(int barrier) {
+  WarpgroupBarrier& own = warpgroup_barriers.at(barrier);
+  const int generation = own.generation;
+  own.arrive(own.waiters);
+  emulator::wait_until([&] { return own.generation != generation; });
+}
+
+inline int draw_number(int* counter) { return (*counter)++; }
+
+/// `product` is that of the first 64 columns. The next lie 64 rows down, or in a transposed operand one tile stride on.
+inline void start_products(WarpgroupProduct product, int width, int tile_stride) {
+  for (int column = 0; column < width; column += 64) {
+    start_product(product);
+    product.c += 32;
+    product.b += (product.transpose_b ? tile_stride : 64 * 128) / 16;
+  }
+}
+
+template <bool kBfloat16, int kWidth, bool kAdd, class PlaceB>
+void start_wide_product(float* c, const uint32_t (&a)[4], uint32_t b) {
+  start_products({c, a, 0, b + PlaceB::kOffset / 16, kBfloat16, kAdd, false, PlaceB::kTransposed}, kWidth,
+                 PlaceB::kTileStride);
+}
+
+template <bool kBfloat16, int kWidth, bool kAdd, class PlaceA, class PlaceB>
+void start_wide_product(float* c, uint32_t a, uint32_t b) {
+  start_products({c, nullptr, a + PlaceA::kOffset / 16, b + PlaceB::kOffset / 16, kBfloat16, kAdd, PlaceA::kTransposed,
+                  PlaceB::kTransposed},
+                 kWidth, PlaceB::kTileStride);
+}
+
+}  // namespace deltarelay::cuda::attention

@@ -1,0 +1,73 @@
+"""What only a GPU can show about attention: long pipelines, races, graphs and wide offsets."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from attention_cases import actual, check, make_case
+from cases import assert_same_bits, on_every_kernel
+
+pytestmark = pytest.mark.gpu
+
+SIZES = [(64, 64), (128, 128), (192, 128), (256, 256)]
+
+
+@pytest.mark.parametrize("window", [(None, 0), (300, 20)])
+@pytest.mark.parametrize("sizes", SIZES)
+def test_many_items_for_each_multiprocessor(sizes, window, much_memory):
+    check(make_case("cuda", [1500, 1, 700, 2048, 129, 900], heads=(20, 5), sizes=sizes, padding=50, window=window))
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_a_long_document(dtype, much_memory):
+    check(make_case("cuda", [8192], heads=(2, 1), dtype=dtype, causal=True))
+
+
+@pytest.mark.parametrize("sizes", SIZES)
+def test_the_same_call_gives_the_same_bits(sizes):
+    case = make_case("cuda", [3000, 77, 1019], heads=(16, 4), sizes=sizes, dtype="fp16", causal=True)
+
+    def repeat():
+        first = actual(case)
+        for _ in range(20):
+            assert_same_bits(actual(case), first)
+
+    on_every_kernel("cuda", repeat)
+
+
+def test_a_graph_replays_with_new_lengths():
+    case = make_case("cuda", [200, 200], causal=True)
+    boundaries = case.cu_seqlens()
+    fixed = replace(case)
+    fixed.cu_seqlens = lambda: boundaries
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        actual(fixed)
+    with torch.cuda.graph(graph, stream=stream):  # A capture fails if the host waits.
+        captured = actual(fixed)
+    for tensor in boundaries.values():
+        tensor.copy_(torch.tensor([0, 1, 390]))
+    graph.replay()
+    assert_same_bits(captured, actual(replace(case, query_boundaries=[0, 1, 390], key_boundaries=[0, 1, 390])))
+
+
+@pytest.mark.parametrize("boundaries", [[0, 250, 90, 300], [2**40, -5, 7, -(2**40)]])
+def test_boundaries_that_decrease_leave_only_padding(boundaries):
+    case = make_case("cuda", [0, 0, 0], padding=300)
+    check(case, cu_seqlens_q=torch.tensor(boundaries, device="cuda"))
+
+
+def test_boundaries_are_clamped():
+    check(make_case("cuda", [100, 200]), cu_seqlens_q=torch.tensor([-(2**40), 100, 2**40], device="cuda"))
+
+
+def test_offsets_past_two_to_the_31(much_memory):
+    case = make_case("cuda", [100, 200], causal=True)
+    storage = torch.empty(300, 2**23, dtype=torch.bfloat16, device="cuda")
+    far = {}
+    for index, (name, tensor) in enumerate((case.inputs | {"grad_output": case.grad_output}).items()):
+        far[name] = storage[:, 1024 * index :][:, : tensor[0].numel()].view(tensor.shape).copy_(tensor)
+    grad_output = far.pop("grad_output")
+    check(replace(case, inputs=far, grad_output=grad_output))
