@@ -6,6 +6,7 @@ JOBS ?= $(shell nproc)
 
 VENV := $(CURDIR)/.venv
 BUILD := $(CURDIR)/build
+OLDEST := $(VENV)/oldest-transformers
 BASE_PYTHON := $(shell command -v $(PYTHON))
 export PATH := $(VENV)/bin:$(PATH)
 VENV_PYTHON := $(VENV)/bin/python
@@ -22,11 +23,12 @@ demo: library
 	GLOO_SOCKET_IFNAME=lo OMP_NUM_THREADS=$$(( ($(JOBS) + 1) / 2 )) $(VENV_PYTHON) -m torch.distributed.run \
 		--standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/train_split.py $(FILES)
 
-test: $(VENV)/installed-build $(VENV)/installed-test
+test: $(VENV)/installed-build $(VENV)/installed-test $(OLDEST)/installed
 	$(CONFIGURE) -DDELTARELAY_TESTS=ON
 	cmake --build $(BUILD) --parallel $(JOBS)
 	ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
 	$(VENV_PYTHON) -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+	PYTHONPATH=$(OLDEST) $(VENV_PYTHON) -m pytest -q tests/python/test_hf.py tests/python/test_hf_ranks.py -k 'not fsdp'
 
 library: $(VENV)/installed-build
 	$(CONFIGURE)
@@ -52,6 +54,10 @@ $(VENV)/installed-torch:
 	$(BASE_PYTHON) cmake/find_torch.py > $(SITE_PACKAGES)/reused_torch.pth
 	echo $(BUILD)/python > $(SITE_PACKAGES)/deltarelay.pth
 	$(VENV_PYTHON) -m pip install --disable-pip-version-check 'torch>=2.11' numpy
+	touch $@
+
+$(OLDEST)/installed: requirements/oldest.txt | $(VENV)/installed-torch
+	$(VENV_PYTHON) -m pip install --disable-pip-version-check --quiet --upgrade --target $(OLDEST) -r $<
 	touch $@
 
 # Tools go into .venv itself even where the reused environment has them, so that their commands are there.

@@ -1,6 +1,7 @@
 // Each function views its arguments, has the library check them, allocates the results and runs the call.
 #include "deltarelay/delta_rule.h"
 
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
 
 #include <array>
@@ -73,7 +74,7 @@ DeltaRuleInputs inputs_of(const char* op, const nb::tuple& tensors, const nb::tu
 }
 
 nb::tuple forward(const nb::tuple& tensors, const nb::tuple& options, const Context* context,
-                  nb::handle output_final_state, bool save) {
+                  nb::handle output_final_state, bool save, std::optional<std::size_t> saved_size) {
   const char* op = op_name(options);
   DeltaRuleForward call{.inputs = inputs_of(op, tensors, options, context), .save_for_backward = save};
   const bool with_final_state = flag(output_final_state, op, "output_final_state");
@@ -83,7 +84,8 @@ nb::tuple forward(const nb::tuple& tensors, const nb::tuple& options, const Cont
   const nb::object output = allocator.like(call.inputs.v, call.output);
   const nb::object final_state =
       with_final_state ? allocator.tensor(shape, DType::float32, call.final_state) : nb::none();
-  const nb::object saved = save ? allocator.buffer(saved_bytes(call), call.saved) : nb::none();
+  const nb::object saved =
+      save ? allocator.buffer(saved_size ? *saved_size : saved_bytes(call), call.saved) : nb::none();
   Invocation(call.inputs.k.device)(call, allocator);
   return nb::make_tuple(output, final_state, saved);
 }
@@ -170,8 +172,11 @@ nb::tuple chunk_transitions(const nb::tuple& tensors, const nb::tuple& options, 
 }  // namespace
 
 void bind_delta_rule(nb::module_& module) {
-  module.def("forward", &forward, "tensors"_a, "options"_a, "context"_a.none(), "output_final_state"_a.none(),
-             "save"_a);
+  module.def("forward", &forward, "tensors"_a, "options"_a, "context"_a.none(), "output_final_state"_a.none(), "save"_a,
+             "saved_size"_a = nb::none());
+  module.def("saved_bytes", [](const nb::tuple& tensors, const nb::tuple& options) {
+    return saved_bytes(DeltaRuleForward{.inputs = inputs_of(op_name(options), tensors, options, nullptr)});
+  });
   module.def("backward", &backward, "tensors"_a, "options"_a, "context"_a.none(), "saved"_a, "grad_output"_a,
              "grad_final_state"_a.none(), "with_initial_state"_a);
   module.def("decode", &decode, "tensors"_a, "options"_a, "slots"_a, "output_final_state"_a.none());

@@ -67,8 +67,11 @@ def delta_rule(
     tensors: Tensors, options: Options, context: _native.Context | None, output_final_state: bool
 ) -> Results:
     if context is None and is_tracing():
-        output, final_state, _ = torch.ops.deltarelay.delta_rule(
-            *tensors, *options, output_final_state, wants_gradient(tensors)
-        )
+        save, size = wants_gradient(tensors), None
+        if save and torch.compiler.is_compiling():
+            from ._saved_size import saved_size  # It imports the compiler, which takes seconds.
+
+            size = saved_size(tensors, options)
+        output, final_state, _ = torch.ops.deltarelay.delta_rule(*tensors, *options, output_final_state, save, size)
         return output, final_state if output_final_state else None
     return _eager(tensors, options, context, output_final_state)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import _native
-from ._arguments import ARGUMENT_COUNT, DIFFERENTIABLE_COUNT, TENSOR_COUNT, Options, Tensors
+from ._arguments import ARGUMENT_COUNT, DIFFERENTIABLE_COUNT, TENSOR_COUNT, Options, Tensors, on_host
 
 SCHEMA = (
     "Tensor? q, Tensor k, Tensor? v, Tensor g, Tensor beta, Tensor? initial_state, Tensor? A_log, Tensor? dt_bias, "
@@ -44,16 +44,17 @@ def _fake_state(tensors: Tensors, columns: int, v_first: bool = False) -> Tensor
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, ...]:
-    tensors, options, (output_final_state, save) = _split(arguments)
-    return without_none(_native.forward(tensors, options, None, output_final_state, save), tensors.k)
+    tensors, options, more = _split(arguments)
+    return without_none(_native.forward(tensors, options, None, *more), tensors.k)
 
 
 def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
-    tensors, options, (output_final_state, save) = _split(arguments)
+    tensors, options, (output_final_state, save, size) = _split(arguments)
     assert tensors.v is not None
     final_state = _fake_state(tensors, tensors.v.shape[3], options.state_v_first) if output_final_state else None
-    # The back end decides how much it saves.
-    saved = tensors.k.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.uint8) if save else None
+    if save and size is None:
+        size = torch.library.get_ctx().new_dynamic_size()  # The back end decides.
+    saved = tensors.k.new_empty(size, dtype=torch.uint8) if save else None
     return without_none((fake_like(tensors.v), final_state, saved), tensors.k)
 
 
@@ -63,7 +64,7 @@ def _decode(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _fake_decode(*arguments: Any) -> tuple[Tensor, ...]:
-    return _fake_forward(*arguments, False)[:2]
+    return _fake_forward(*arguments, False, None)[:2]
 
 
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
@@ -77,7 +78,7 @@ def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _save_for_gradients(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    tensors, ctx.options, (ctx.output_final_state, _) = _split(inputs)
+    tensors, ctx.options, (ctx.output_final_state, *_) = _split(inputs)
     ctx.save_for_backward(*tensors, output[2])
     ctx.set_materialize_grads(False)
 
@@ -119,10 +120,25 @@ def _fake_state_gradient_summary(*arguments: Any) -> Tensor:
     return _fake_state(tensors, grad_output.shape[3])
 
 
+def transitions_with_offsets(*arguments: Any) -> tuple[Tensor, Tensor]:
+    tensors, options, (chunk_size,) = _split(arguments)
+    tensors = tensors._replace(cu_seqlens=on_host(tensors.cu_seqlens))
+    transitions, offsets = _native.chunk_transitions(tensors, options, chunk_size)
+    return transitions, torch.tensor(offsets, device=tensors.k.device)
+
+
+def _fake_transitions(*arguments: Any) -> tuple[Tensor, Tensor]:
+    tensors, _, _ = _split(arguments)
+    documents, *matrices = _fake_state(tensors, tensors.k.shape[3]).shape
+    slots = torch.library.get_ctx().new_dynamic_size()
+    new_empty = tensors.k.new_empty
+    return new_empty((slots, *matrices), dtype=torch.float32), new_empty(documents + 1, dtype=torch.int64)
+
+
 def _register() -> torch.library.Library:
     library = torch.library.Library("deltarelay", "DEF")
     for name, more_arguments, results, implementation, fake in (
-        ("delta_rule", ", bool output_final_state, bool save", 3, _forward, _fake_forward),
+        ("delta_rule", ", bool output_final_state, bool save, SymInt? saved_size", 3, _forward, _fake_forward),
         (
             "delta_rule_backward",
             ", Tensor saved, Tensor grad_output, Tensor? grad_final_state",
@@ -131,10 +147,12 @@ def _register() -> torch.library.Library:
             _fake_backward,
         ),
         ("delta_rule_decode", ", bool output_final_state", 2, _decode, _fake_decode),
+        ("chunk_transitions", ", SymInt chunk_size", 2, transitions_with_offsets, _fake_transitions),
         ("state_summary", "", 2, _state_summary, _fake_state_summary),
         ("state_gradient_summary", ", Tensor grad_output", 1, _state_gradient_summary, _fake_state_gradient_summary),
     ):
-        library.define(f"{name}({SCHEMA}{more_arguments}) -> ({', '.join(['Tensor'] * results)})")
+        tags = [torch.Tag.cudagraph_unsafe] if name == "chunk_transitions" else []  # The host reads its boundaries.
+        library.define(f"{name}({SCHEMA}{more_arguments}) -> ({', '.join(['Tensor'] * results)})", tags=tags)
         library.impl(name, implementation, "CompositeExplicitAutograd")
         torch.library.register_fake(f"deltarelay::{name}", fake, lib=library)
     torch.library.register_autograd(

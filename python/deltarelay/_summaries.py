@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from . import _native
-from ._arguments import Options, Tensors, on_host
+from ._arguments import Options, Tensors
 from ._autocast import autocast
-from ._operators import is_tracing
+from ._operators import is_tracing, transitions_with_offsets
 
 
 def _is_kda(g: Tensor) -> bool:
@@ -65,6 +65,7 @@ def chunk_transitions(
     Returns:
         The float32 transitions [chunks + N, HV, K, K], and N + 1 offsets: each document's first slot, then the count.
     """
-    tensors = Tensors(None, k, None, g, beta, cu_seqlens=on_host(cu_seqlens))
-    transitions, offsets = _native.chunk_transitions(tensors, Options(_is_kda(g), allow_fade=False), chunk_size)
-    return transitions, torch.tensor(offsets, device=k.device)
+    tensors = Tensors(None, k, None, g, beta, cu_seqlens=cu_seqlens).autocast()
+    op = torch.ops.deltarelay.chunk_transitions if is_tracing() else transitions_with_offsets
+    transitions, offsets = op(*tensors, *Options(_is_kda(g), allow_fade=False), chunk_size)
+    return transitions, offsets

@@ -50,7 +50,7 @@ class PoolCase:
 
 def make_case(device, kind, lengths, slots=12, dtype="float32", padding=0, v_first=False, **sizes):
     if kind == "convolution":
-        case = convolution_cases.make_case(device, lengths, dtype=dtype, padding=padding, **sizes)
+        case = convolution_cases.make_case(device, lengths, dtype=dtype, padding=padding, **{"channels": 264} | sizes)
         names, others, state = ("x", "residual"), {"activation": "silu"}, case.inputs.pop("initial_state")
         state = state.to(cases.DTYPES[dtype])
     else:

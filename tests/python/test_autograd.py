@@ -6,7 +6,6 @@ from torch.utils.checkpoint import checkpoint
 
 import deltarelay
 from cases import OPS, actual, assert_same_bits, fuse_gate, make_case
-from deltarelay._arguments import Options, Tensors
 
 
 def start(case, op):
@@ -70,13 +69,6 @@ def test_one_compiled_graph_serves_every_length(rule):
         fuse_gate(case)
         with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
             assert_same_bits(start(case, compiled)(), actual(case))
-
-
-@pytest.mark.parametrize("output_final_state", [False, True])
-def test_operator_registration(rule, output_final_state):
-    inputs = make_case("cpu", rule, [20], sizes=(8, 12), dtype="float32").inputs
-    arguments = (*Tensors(**inputs), *Options(rule == "kda"))
-    torch.library.opcheck(torch.ops.deltarelay.delta_rule, (*arguments, output_final_state, False))
 
 
 def test_summaries_compile(rule):

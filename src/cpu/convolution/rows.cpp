@@ -43,6 +43,57 @@ void narrow(void* destination, DType dtype, const Row& row, int count) {
   narrow_to(static_cast<Float16*>(destination), row, count);
 }
 
+/// The even (Half = 0) or odd lanes of two vectors.
+template <int Half>
+struct Unzip {
+  static constexpr int source(int lane) { return 2 * lane + Half; }
+};
+
+/// Alternates the first (Half = 0) or last halves of two vectors.
+template <int Half>
+struct Zip {
+  static constexpr int source(int lane) { return Half * kLanes / 2 + lane / 2 + lane % 2 * kLanes; }
+};
+
+template <class Element>
+void widen_quads_from(Row* rows, const Element* source, int count) {
+  for (int at = 0; at < count; at += kLanes, source += kQuadWidth * kLanes) {
+    const Vector in[] = {load(source), load(source + kLanes), load(source + 2 * kLanes), load(source + 3 * kLanes)};
+    const Vector even[] = {shuffle<Unzip<0>>(in[0], in[1]), shuffle<Unzip<0>>(in[2], in[3])};
+    const Vector odd[] = {shuffle<Unzip<1>>(in[0], in[1]), shuffle<Unzip<1>>(in[2], in[3])};
+    store(rows[0].at + at, shuffle<Unzip<0>>(even[0], even[1]));
+    store(rows[1].at + at, shuffle<Unzip<0>>(odd[0], odd[1]));
+    store(rows[2].at + at, shuffle<Unzip<1>>(even[0], even[1]));
+    store(rows[3].at + at, shuffle<Unzip<1>>(odd[0], odd[1]));
+  }
+}
+
+template <class Element>
+void narrow_quads_to(Element* destination, const Row* const* rows, int count) {
+  for (int at = 0; at < count; at += kLanes, destination += kQuadWidth * kLanes) {
+    const Vector in[] = {load(rows[0]->at + at), load(rows[1]->at + at), load(rows[2]->at + at),
+                         load(rows[3]->at + at)};
+    const Vector even[] = {shuffle<Zip<0>>(in[0], in[2]), shuffle<Zip<1>>(in[0], in[2])};
+    const Vector odd[] = {shuffle<Zip<0>>(in[1], in[3]), shuffle<Zip<1>>(in[1], in[3])};
+    for (int half = 0; half < 2; ++half) {
+      store(destination + 2 * half * kLanes, shuffle<Zip<0>>(even[half], odd[half]));
+      store(destination + (2 * half + 1) * kLanes, shuffle<Zip<1>>(even[half], odd[half]));
+    }
+  }
+}
+
+void widen_quads(Row* rows, const void* source, DType dtype, int count) {
+  if (dtype == DType::float32) return widen_quads_from(rows, static_cast<const float*>(source), count);
+  if (dtype == DType::bfloat16) return widen_quads_from(rows, static_cast<const BFloat16*>(source), count);
+  widen_quads_from(rows, static_cast<const Float16*>(source), count);
+}
+
+void narrow_quads(void* destination, DType dtype, const Row* const* rows, int count) {
+  if (dtype == DType::float32) return narrow_quads_to(static_cast<float*>(destination), rows, count);
+  if (dtype == DType::bfloat16) return narrow_quads_to(static_cast<BFloat16*>(destination), rows, count);
+  narrow_quads_to(static_cast<Float16*>(destination), rows, count);
+}
+
 void weighted_sum(Row& result, const Row& start, const Row* weights, Row* const* rows, int terms, int count) {
   constexpr int kChains = 4;  // Independent sums hide the latency of a multiply-add.
   for (int channel = 0; channel < count; channel += kChains * kLanes) {
@@ -92,6 +143,8 @@ void silu_gradient(Row& gradient, const Row& preactivation, int count) {
 
 constinit const RowKernels kKernels = {.widen = widen,
                                        .narrow = narrow,
+                                       .widen_quads = widen_quads,
+                                       .narrow_quads = narrow_quads,
                                        .weighted_sum = weighted_sum,
                                        .add_products = add_products,
                                        .add = add,

@@ -1,6 +1,7 @@
 #include "cpu/convolution/strip.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 
 namespace deltarelay::cpu::convolution {
@@ -30,7 +31,8 @@ Strip::Strip(const RowKernels& kernels, const ConvolutionProblem& problem)
       weights_(width_ + 1),
       shares_(width_ + 1),
       history_(2 * width_),
-      before_(width_) {
+      before_(width_),
+      after_(width_) {
   for (int tap = 0; tap < width_; ++tap) {
     inputs_.push_back(&history_[tap]);
     gradients_.push_back(&history_[width_ + tap]);
@@ -42,7 +44,7 @@ void Strip::select(std::int64_t strip) {
   if (first_channel_ == strip * kStripChannels) return;
   first_channel_ = strip * kStripChannels;
   count_ = static_cast<int>(smaller(kStripChannels, problem_.channels - first_channel_));
-  for (int tap = 0; tap < width_; ++tap) load_channels(weights_[tap], problem_.weight.select(1, tap));
+  load_windows(weights_.data(), problem_.weight);
   if (problem_.bias.present()) load_channels(weights_[width_], problem_.bias);
 }
 
@@ -73,6 +75,22 @@ void Strip::load_channels(Row& row, const TensorView& channels) {
 void Strip::store_channels(const TensorView& channels, const Row& row) {
   kernels_.narrow(spare_.at, channels.dtype, row, count_);
   copy_for(channels.dtype)(channels.select(0, first_channel_).data, channels.strides[0], spare_.at, 1, count_);
+}
+
+bool Strip::has_quads(const TensorView& windows) const {
+  return width_ == kQuadWidth && count_ % kQuadChannels == 0 && windows.is_contiguous();
+}
+
+void Strip::load_windows(Row* rows, const TensorView& windows) {
+  if (has_quads(windows))
+    return kernels_.widen_quads(rows, windows.select(0, first_channel_).data, windows.dtype, count_);
+  for (int column = 0; column < width_; ++column) load_channels(rows[column], windows.select(1, column));
+}
+
+void Strip::store_windows(const TensorView& windows, const Row* const* rows) {
+  if (has_quads(windows))
+    return kernels_.narrow_quads(windows.select(0, first_channel_).data, windows.dtype, rows, count_);
+  for (int column = 0; column < width_; ++column) store_channels(windows.select(1, column), *rows[column]);
 }
 
 void Strip::load_input(Row& row, const Document& document, std::int64_t token) const {
@@ -127,14 +145,12 @@ void Strip::update(const ConvolutionUpdateParams& params, const Sequence& sequen
     for (std::int64_t token = begin; token < end; ++token) store(params.output, document, token, kZeros);
     return;
   }
-  for (int column = 0; column < width_; ++column) {
-    if (sequence.first_slot == kNoSlot) {
-      before_[column] = kZeros;
-    } else {
-      load_channels(before_[column], params.pool.select(0, sequence.first_slot).select(1, column));
-    }
-    *inputs_[column] = before_[column];
+  if (sequence.first_slot == kNoSlot) {
+    std::ranges::fill(before_, kZeros);
+  } else {
+    load_windows(before_.data(), params.pool.select(0, sequence.first_slot));
   }
+  for (int column = 1; column < width_; ++column) *inputs_[column] = before_[column];
   for (std::int64_t token = begin; token < end; ++token) write_output(params.output, params.residual, document, token);
   for (std::int64_t stop = 0; stop < sequences.stops(sequence); ++stop) {
     store_state(params.pool, sequences.stop_slot(sequence, stop), document, (stop + 1) * sequences.stop_every);
@@ -144,12 +160,13 @@ void Strip::update(const ConvolutionUpdateParams& params, const Sequence& sequen
 
 void Strip::store_state(const TensorView& pool, std::int64_t slot, const Document& document, std::int64_t tokens) {
   if (slot == kNoSlot) return;
-  const TensorView state = pool.select(0, slot);
+  std::array<const Row*, kMaxConvolutionWidth> rows;
   for (int column = 0; column < width_; ++column) {
     const std::int64_t token = tokens - width_ + column;
-    if (token >= 0) load(result_, problem_.x, document, document.begin + token);
-    store_channels(state.select(1, column), token >= 0 ? result_ : before_[token + width_]);
+    if (token >= 0) load(after_[column], problem_.x, document, document.begin + token);
+    rows[column] = token >= 0 ? &after_[column] : &before_[token + width_];
   }
+  store_windows(pool.select(0, slot), rows.data());
 }
 
 void Strip::write_final_state(const TensorView& final_state, const Document& document) {

@@ -39,6 +39,10 @@ class Strip {
   // A tensor with one dimension of channels and any stride.
   void load_channels(Row& row, const TensorView& channels);
   void store_channels(const TensorView& channels, const Row& row);
+  // W rows, and a tensor [D, W].
+  [[nodiscard]] bool has_quads(const TensorView& windows) const;
+  void load_windows(Row* rows, const TensorView& windows);
+  void store_windows(const TensorView& windows, const Row* const* rows);
 
   /// The W tokens before a document's first are its initial state.
   void load_input(Row& row, const Document& document, std::int64_t token) const;
@@ -62,6 +66,7 @@ class Strip {
   std::vector<Row> shares_;   ///< Likewise.
   std::vector<Row> history_;
   std::vector<Row> before_;      ///< The state that an update starts from.
+  std::vector<Row> after_;       ///< The inputs that it adds to a state.
   std::vector<Row*> inputs_;     ///< The last W, the newest last.
   std::vector<Row*> gradients_;  ///< The last W, the newest first.
   Row result_{};
