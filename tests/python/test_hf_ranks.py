@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -89,6 +90,10 @@ def test_zigzag_with_boundaries_and_activation_checkpointing(threads):
     collator = transformers.DataCollatorWithFlattening(return_position_ids=False, return_flash_attn_kwargs=True)
     batch = collator([{"input_ids": each.tolist()} for each in make_documents(LENGTHS)])
     check_split(threads, "Qwen3_5", 2, batch, checkpointed, layout="zigzag")
+
+
+def test_a_compiled_model(threads):
+    check_split(threads, "Qwen3_5", 2, packed(make_documents(LENGTHS)), partial(torch.compile, backend="eager"))
 
 
 def test_a_padded_batch_is_joined_without_its_padding(threads):
