@@ -11,6 +11,9 @@ class FastestKernels final : public DeltaRuleKernels {
   [[nodiscard]] std::size_t saved_bytes(const DeltaRuleProblem& problem) const override {
     return choose(problem).saved_bytes(problem);
   }
+  [[nodiscard]] std::size_t range_summary_bytes(const DeltaRuleProblem& problem) const override {
+    return choose(problem).range_summary_bytes(problem);
+  }
 
   [[nodiscard]] std::size_t workspace_bytes(const DeltaRuleForwardParams& params, int threads) const override {
     return choose(params.problem).workspace_bytes(params, threads);

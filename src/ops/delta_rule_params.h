@@ -72,7 +72,8 @@ struct DeltaRuleForwardParams {
   TensorView output;  ///< [B, T, HV, V]
   StateRows final_state;
   bool save_for_backward = false;
-  Buffer saved;  ///< `saved_bytes(problem)` where `save_for_backward`, in a format that the back end chooses.
+  Buffer saved;            ///< `saved_bytes(problem)` where `save_for_backward`, in a format that the back end chooses.
+  Buffer range_summaries;  ///< Optional: from a `SharedSummary` of this problem. The call uses it up.
 };
 
 /// Every gradient has the shape and type of its input, and is overwritten in full.
@@ -91,6 +92,15 @@ struct DeltaRuleBackwardParams {
   StateRows grad_initial_state;
   TensorView grad_a_log;    ///< Optional.
   TensorView grad_dt_bias;  ///< Optional.
+  Buffer range_summaries;   ///< As in the forward, from a gradient summary.
+};
+
+/// Kernels that cut documents into ranges summarise those before they scan. A summary of one document, followed by a
+/// pass over the same problem, can do that work once for both. Its results then have one row.
+struct SharedSummary {
+  std::int64_t document = 0;  ///< It has tokens.
+  Buffer ranges;              ///< Empty for an ordinary summary.
+  Buffer saved;               ///< For a gradient summary: what the forward wrote.
 };
 
 /// final_state = transition @ initial_state + state, for each document.
@@ -98,6 +108,7 @@ struct StateSummaryParams {
   DeltaRuleProblem problem;
   TensorView state;       ///< S: float32 [N, HV, K, V].
   TensorView transition;  ///< M: optional, float32 [N, HV, K, K].
+  SharedSummary shared;
 };
 
 /// grad_initial_state = transition^T @ grad_final_state + gradient, for each document.
@@ -105,6 +116,7 @@ struct GradientSummaryParams {
   DeltaRuleProblem problem;
   TensorView grad_output;  ///< [B, T, HV, V]
   TensorView gradient;     ///< G: float32 [N, HV, K, V].
+  SharedSummary shared;
 };
 
 }  // namespace deltarelay

@@ -16,6 +16,9 @@ class DeltaRuleKernels {
   /// Depends on sizes, types, options and the device alone.
   [[nodiscard]] virtual std::size_t saved_bytes(const DeltaRuleProblem& problem) const = 0;
 
+  /// The size of `SharedSummary::ranges`, or 0 where these kernels have nothing to share.
+  [[nodiscard]] virtual std::size_t range_summary_bytes(const DeltaRuleProblem& /*problem*/) const { return 0; }
+
   // `threads` is `Execution::threads` of the call that follows.
   [[nodiscard]] virtual std::size_t workspace_bytes(const DeltaRuleForwardParams& params, int threads) const = 0;
   [[nodiscard]] virtual std::size_t workspace_bytes(const DeltaRuleBackwardParams& params, int threads) const = 0;

@@ -51,6 +51,11 @@ class Launcher {
     return contiguous_like(model, arena.take<std::byte>(model.elements() * element_bytes(model.dtype)));
   }
 
+  /// For `SharedSummary::ranges`.
+  Buffer take_range_summaries(const DeltaRuleProblem& problem) {
+    return arena_.take_buffer(backend_.delta_rule.range_summary_bytes(problem));
+  }
+
   TensorView upload(std::span<const std::int64_t> values) {
     const TensorView destination = take(DType::int64, {std::ssize(values)});
     if (live_) backend_.tensor.upload(destination, values.data(), execution_);

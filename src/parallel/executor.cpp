@@ -46,6 +46,9 @@ class Executor {
     for (const Step& step : plan_.steps) std::visit([this](const auto& each) { run(each); }, step);
   }
 
+  /// What the plan's summary has left for the kernels, if anything.
+  [[nodiscard]] Buffer range_summaries() const { return range_summaries_; }
+
   [[nodiscard]] Buffer kernels_saved() const {
     if (inputs_.saved.data == nullptr) return {};
     const std::size_t offset = saved_slot_bytes(schedule_, problem_);
@@ -102,13 +105,31 @@ class Executor {
 
   void compute(const Summaries& summaries) {
     const auto& [pieces, states, transitions] = summaries;
+    const bool shared = share_summary(pieces);
+    if (shared && !is_backward()) {
+      return launcher_.run(
+          StateSummaryParams{without(&DeltaRuleProblem::q), states, transitions, {pieces.begin, range_summaries_}});
+    }
     if (!is_backward() || transitions.present()) {
       launcher_.run(StateSummaryParams{problem_of(pieces, &DeltaRuleProblem::q), states, transitions});
     }
-    if (is_backward()) {
+    if (shared) {
+      launcher_.run(GradientSummaryParams{without(&DeltaRuleProblem::v),
+                                          inputs_.grad_output,
+                                          states,
+                                          {pieces.begin, range_summaries_, kernels_saved()}});
+    } else if (is_backward()) {
       launcher_.run(GradientSummaryParams{problem_of(pieces, &DeltaRuleProblem::v),
                                           tokens_of(pieces, inputs_.grad_output), states});
     }
+  }
+
+  /// The first summary of a single piece also does what the kernels would summarise for themselves.
+  bool share_summary(Range pieces) {
+    if (range_summaries_.bytes > 0 || pieces.size() != 1 || shard_.pieces[pieces.begin].tokens.size() == 0)
+      return false;
+    range_summaries_ = launcher_.take_range_summaries(problem_);
+    return range_summaries_.bytes > 0;
   }
 
   /// Where nearly all of a run of pieces need a summary, one launch for them all fills the device better.
@@ -177,12 +198,17 @@ class Executor {
     return pieces.size() == 1 ? tensor.slice(1, tokens.begin, tokens.end) : tensor;
   }
 
+  [[nodiscard]] DeltaRuleProblem without(TensorView DeltaRuleProblem::*unread) const {
+    DeltaRuleProblem problem = problem_;
+    problem.*unread = {};
+    return problem;
+  }
+
   /// Some pieces as a problem of their own, without the input that their summaries do not read.
   [[nodiscard]] DeltaRuleProblem problem_of(Range pieces, TensorView DeltaRuleProblem::*unread) const {
-    DeltaRuleProblem problem = problem_;
+    DeltaRuleProblem problem = without(unread);
     problem.documents = pieces.size();
     problem.cu_seqlens = pieces.size() == 1 ? TensorView{} : problem.cu_seqlens.slice(0, pieces.begin, pieces.end + 1);
-    problem.*unread = {};
     for (TensorView* view : {&problem.q, &problem.k, &problem.v, &problem.g, &problem.beta}) {
       *view = tokens_of(pieces, *view);
     }
@@ -227,6 +253,7 @@ class Executor {
   TensorView scratch_;
   TensorView saved_;
   Summaries together_;
+  Buffer range_summaries_;
 };
 
 }  // namespace
@@ -244,6 +271,7 @@ void execute(const Schedule& schedule, const DeltaRuleForwardParams& params, Lau
 
   DeltaRuleForwardParams local = params;
   local.saved = executor.kernels_saved();
+  local.range_summaries = executor.range_summaries();
   local.initial_state = executor.starting_rows(params.initial_state.rows, &Piece::opens, plan.entries);
   executor.run_kernels(local, &DeltaRuleForwardParams::final_state, &Piece::closes);
 }
@@ -258,6 +286,7 @@ void execute(const Schedule& schedule, const DeltaRuleBackwardParams& params, La
 
   DeltaRuleBackwardParams local = params;
   local.saved = executor.kernels_saved();
+  local.range_summaries = executor.range_summaries();
   local.initial_state = executor.starting_rows(params.initial_state.rows, &Piece::opens, schedule.plans.saved_entries);
   local.grad_final_state = executor.starting_rows(params.grad_final_state.rows, &Piece::closes, plan.entries);
   executor.run_kernels(local, &DeltaRuleBackwardParams::grad_initial_state, &Piece::opens);

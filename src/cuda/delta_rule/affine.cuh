@@ -11,7 +11,7 @@ inline int affine_threads(int rows) { return (rows + kBlock - 1) / kBlock * kWar
 
 struct AffineMemory {
   /// The operand, transposed. The padding avoids bank conflicts.
-  alignas(16) float columns[kBlock][kMaxHeadDim + 8];
+  alignas(16) float columns[kBlock][kMaxHeadDim + 16];
 };
 
 DELTARELAY_DEVICE int affine_row() { return thread_index() / kWarp * kBlock; }
@@ -25,23 +25,60 @@ DELTARELAY_DEVICE void store_strip(const Matrix& matrix, int column, const Block
   for (int e = 0; e < 8; ++e) matrix.set(affine_row() + block_row(e), column + block_column(e), block[e]);
 }
 
-/// sum += matrix @ operand. The whole block calls this.
-DELTARELAY_DEVICE void add_product(Block& sum, const Matrix& matrix, const Block& operand, AffineMemory& memory) {
-  WarpRows<2> rows;
-  rows.load(matrix, affine_row());
-  __syncthreads();
-  DELTARELAY_UNROLL
-  for (int e = 0; e < 8; ++e) memory.columns[block_column(e)][affine_row() + block_row(e)] = operand[e];
-  __syncthreads();
-  for (int first = 0; first < matrix.columns; first += 2 * kTile) {
-    if (first > 0) rows.load(matrix, affine_row(), first);
-    rows.visit([&](const Block& left, int column) {
-      if (first + column >= matrix.columns) return;
-      const Block right =
-          make_block([&](int e) { return memory.columns[block_row(e)][first + column + block_column(e)]; });
-      multiply_add(sum, round_to<float>(left), round_to<float>(right));
-    });
+/// A warp's rows of 128 columns of a matrix. The order of a sum is free, so a thread takes four neighbours of each block.
+struct Panel {
+  static constexpr int kColumns = 2 * kTile;
+  float4 quads[kColumns / kBlock][2];
+
+  DELTARELAY_DEVICE void load(const Matrix& matrix, int first) {
+    const int column = first + lane_index() % 4 * 4;
+    const int row = affine_row() + block_row(0);
+    const auto fill = [&](auto quad) {
+      DELTARELAY_UNROLL
+      for (int i = 0; i < kColumns / 8; ++i) quads[i / 2][i % 2] = quad(row + i % 2 * 8, column + i / 2 * kBlock);
+    };
+    if (matrix.column_stride == 1 && matrix.columns % kColumns == 0 && matrix.row_stride % 4 == 0 &&
+        reinterpret_cast<uintptr_t>(matrix.data) % 16 == 0) {
+      fill([&](int i, int j) { return *reinterpret_cast<const float4*>(matrix.data + i * matrix.row_stride + j); });
+    } else {
+      fill([&](int i, int j) {
+        return float4{matrix.get(i, j), matrix.get(i, j + 1), matrix.get(i, j + 2), matrix.get(i, j + 3)};
+      });
+    }
   }
+};
+
+DELTARELAY_DEVICE Operand<float> operand_of(float4 top, float4 bottom) {
+  return {{{top.x, top.y}, {bottom.x, bottom.y}, {top.z, top.w}, {bottom.z, bottom.w}}};
+}
+
+/// sum += matrix @ operand, for a square matrix. The whole block calls this, with the first panel loaded.
+DELTARELAY_DEVICE void add_product(Block& sum, const Matrix& matrix, Panel& panel, const Block& operand,
+                                   AffineMemory& memory) {
+  __syncthreads();
+  const int rows = static_cast<int>(blockDim.x) / kWarp * kBlock;
+  for (int row = affine_row(); row < (matrix.columns > Panel::kColumns ? kMaxHeadDim : Panel::kColumns); row += rows) {
+    DELTARELAY_UNROLL
+    for (int e = 0; e < 8; ++e) memory.columns[block_column(e)][row + block_row(e)] = row < rows ? operand[e] : 0;
+  }
+  __syncthreads();
+  for (int first = 0; first < matrix.columns; first += Panel::kColumns) {
+    if (first > 0) panel.load(matrix, first);
+    DELTARELAY_UNROLL
+    for (int b = 0; b < Panel::kColumns / kBlock; ++b) {
+      const auto right = [&](int half) {
+        return *reinterpret_cast<const float4*>(
+            &memory.columns[block_row(2 * half)][first + b * kBlock + lane_index() % 4 * 4]);
+      };
+      multiply_add(sum, operand_of(panel.quads[b][0], panel.quads[b][1]), operand_of(right(0), right(1)));
+    }
+  }
+}
+
+DELTARELAY_DEVICE void add_product(Block& sum, const Matrix& matrix, const Block& operand, AffineMemory& memory) {
+  Panel panel;
+  panel.load(matrix, 0);
+  add_product(sum, matrix, panel, operand, memory);
 }
 
 }  // namespace deltarelay::cuda

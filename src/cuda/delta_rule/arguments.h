@@ -55,6 +55,10 @@ struct Schedule {
   int row_tokens = 0;  ///< T
   int slots = 0;
   int ranges = 1;
+  /// Whether each document belongs, whole, to the range of its first slot. Its bits then depend on nothing else.
+  bool uncut = false;
+
+  [[nodiscard]] bool cuts_documents() const { return ranges > 1 && !uncut; }
 };
 
 struct Problem {
@@ -95,6 +99,8 @@ struct Summaries {
   float fade_threshold = 0;
   /// Whether whole documents are asked for, or only what flows from one range into the next.
   bool whole_documents = false;
+  /// If not negative, the only whole document that is asked for. It has tokens.
+  int only_document = -1;
   StateTensor document_offset;
   StateTensor document_transition;
   // Index r is the piece that leaves range r. With `whole_documents`, ranges + r is the one that enters and ends there.

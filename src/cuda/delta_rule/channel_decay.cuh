@@ -30,73 +30,52 @@ struct StepBlock {
   Block log2_decay;
 };
 
-/// Without `kPairs` it gives only the tiles and the norms.
-template <class E, bool kQueries, bool kPairs = true>
+template <class E, bool kQueries>
 class ChannelDecayProducts {
  public:
   DELTARELAY_DEVICE explicit ChannelDecayProducts(int block) : block_(block) {}
 
-  /// Adds `kCount` blocks of channels, side by side so that each hides the other's latencies. Each has an exchange, and
-  /// successive steps alternate between two sets of them.
-  template <int kCount, class Barrier>
-  DELTARELAY_DEVICE void add_step(StepBlock<E> (&blocks)[kCount], StepExchange<E>* exchanges, Barrier sync) {
-    const auto for_each = [](auto visit) {
-      DELTARELAY_UNROLL
-      for (int i = 0; i < kCount; ++i) visit(i);
-    };
-    Block queries[kCount];
-    Block keys[kCount];
-    Block leaving[kCount];
-    Block sums[kCount];
-    Block totals[kCount];
-    float steepest = 0;
-    for_each([&](int i) {
-      queries[i] = widen(blocks[i].q);
-      keys[i] = widen(blocks[i].k);
-      add_row_products(key_squares_, keys[i], keys[i]);
-      if (kQueries) add_row_products(query_squares_, queries[i], queries[i]);
-      if (kQueries && kPairs) add_row_products(diagonal_, queries[i], keys[i]);
-      // The block's decay comes from sums, not products: the state meets it in every chunk, and a bias would add up.
-      sums[i] = blocks[i].log2_decay;
-      totals[i] = sum_down_rows(sums[i]);
-      steepest = fminf(steepest, fminf(fminf(totals[i][0], totals[i][1]), fminf(totals[i][4], totals[i][5])));
-    });
-    for_each([&](int i) { publish_totals(exchanges[i], totals[i]); });
+  /// Adds a block of channels. Successive steps alternate between two exchanges.
+  template <class Barrier>
+  DELTARELAY_DEVICE void add_step(StepBlock<E>& step, StepExchange<E>& exchange, Barrier sync) {
+    Block queries = widen(step.q);
+    Block keys = widen(step.k);
+    Block leaving;
+    add_row_products(key_squares_, keys, keys);
+    if (kQueries) add_row_products(query_squares_, queries, queries);
+    if (kQueries) add_row_products(diagonal_, queries, keys);
+    // The block's decay comes from sums, not products: the state meets it in every chunk, and a bias would add up.
+    Block sums = step.log2_decay;
+    const Block totals = sum_down_rows(sums);
+    publish_totals(exchange, totals);
+    const float steepest = fminf(fminf(totals[0], totals[1]), fminf(totals[4], totals[5]));
     if (__ballot_sync(kAllLanes, steepest < kMildLog2Decay) == 0) {
-      for_each([&](int i) {
-        const Block prefix = exp2_approx(sums[i]);
-        leaving[i] = keys[i] * exp2_approx(sums[i] * -1.0F);
-        keys[i] = keys[i] * prefix;
-        queries[i] = queries[i] * prefix;
-        add_pairs(kOwn, queries[i], keys[i], round_to<Pair>(leaving[i]));
-        leaving[i] = leaving[i] * exp2_approx(totals[i]);
-      });
+      const Block prefix = exp2_approx(sums);
+      leaving = keys * exp2_approx(sums * -1.0F);
+      keys = keys * prefix;
+      queries = queries * prefix;
+      add_pairs(kOwn, queries, keys, round_to<Pair>(leaving));
+      leaving = leaving * exp2_approx(totals);
     } else {
-      for_each([&](int i) { add_steep_block(queries[i], keys[i], leaving[i], blocks[i].log2_decay); });
+      add_steep_block(queries, keys, leaving, step.log2_decay);
     }
-    if (kPairs && block_ < kOwn)
-      for_each([&](int i) { exchanges[i].keys[block_][lane_index()] = round_to<Pair>(leaving[i]); });
+    if (block_ < kOwn) exchange.keys[block_][lane_index()] = round_to<Pair>(leaving);
     sync();
 
     DELTARELAY_UNROLL
     for (int other = kTileBlocks - 1; other >= 0; --other) {
-      Block decay[kCount];
-      for_each([&](int i) { decay[i] = column_values(exchanges[i].decay[other]); });
+      const Block decay = column_values(exchange.decay[other]);
       if (other > block_) {
-        for_each([&](int i) { leaving[i] = leaving[i] * decay[i]; });
+        leaving = leaving * decay;
       } else if (other < block_ && other < kOwn) {
-        for_each([&](int i) {
-          add_pairs(other, queries[i], keys[i], exchanges[i].keys[other][lane_index()]);
-          keys[i] = keys[i] * decay[i];
-          queries[i] = queries[i] * decay[i];
-        });
+        add_pairs(other, queries, keys, exchange.keys[other][lane_index()]);
+        keys = keys * decay;
+        queries = queries * decay;
       }
     }
-    for_each([&](int i) {
-      blocks[i].k = round_to<E>(keys[i]);
-      blocks[i].q = round_to<E>(queries[i]);
-      blocks[i].exit_keys = round_to<E>(leaving[i]);
-    });
+    step.k = round_to<E>(keys);
+    step.q = round_to<E>(queries);
+    step.exit_keys = round_to<E>(leaving);
   }
 
   /// The decay over the whole chunk of the step's channel `lane_index() % 16`.
@@ -112,9 +91,7 @@ class ChannelDecayProducts {
 
   /// This warp's rows of K+ K-^T and Q+ K-^T, valid before the diagonal and, for the second, on it.
   DELTARELAY_DEVICE void finish(Strip& key_key, Strip& query_key) const {
-    const RowValues diagonal = quad_sum(diagonal_);
-    const Block own_queries = make_block(
-        [&](int e) { return block_row(e) == block_column(e) ? diagonal[row_half(e)] : query_key_[kOwn][e]; });
+    const Block own_queries = with_diagonal(query_key_[kOwn], quad_sum(diagonal_));
     for_each_block([&](int b) {
       key_key[b] = b < block_ ? key_key_[b] : key_key_[kOwn];
       query_key[b] = b < block_ && b < kOwn ? query_key_[b] : own_queries;
@@ -157,7 +134,6 @@ class ChannelDecayProducts {
   }
 
   DELTARELAY_DEVICE void add_pairs(int b, const Block& queries, const Block& keys, const Operand<Pair>& earlier) {
-    if (!kPairs) return;
     multiply_add(key_key_[b], round_to<Pair>(keys), earlier);
     if (kQueries) multiply_add(query_key_[b], round_to<Pair>(queries), earlier);
   }
@@ -167,7 +143,6 @@ class ChannelDecayProducts {
   template <class Predicate>
   DELTARELAY_DEVICE void add_octets(const Operand<Pair>& q, const Operand<Pair>& k, int rows, int columns,
                                     Predicate keep) {
-    if (!kPairs) return;
     const Operand<Pair>& lower = kQueries ? q : k;
     float products[4] = {};
     multiply_half<Pair>(products, {k.pair[rows], lower.pair[rows], k.pair[2 + rows], lower.pair[2 + rows]}, k, columns);

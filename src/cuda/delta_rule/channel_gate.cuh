@@ -7,7 +7,7 @@
 
 namespace deltarelay::cuda {
 
-/// With `kWhole`, all 16 channels exist, in rows of aligned vectors.
+/// With `kWhole`, all 16 channels exist, in rows of aligned vectors that lie less than 4 GiB apart.
 template <bool kWhole>
 class ChannelGate {
  public:
@@ -22,21 +22,22 @@ class ChannelGate {
   /// The bits of block b of g. Places past the chunk's end repeat its last token, so that no load is conditional.
   [[nodiscard]] DELTARELAY_DEVICE Block load(const Chunk& chunk, int b) const {
     const TokenTensor& g = problem_.g;
-    const int bytes = element_bytes(g.dtype);
+    const int bytes = float_bytes(g.dtype);
     const char* first = static_cast<const char*>(g.data) + offset_of(g, chunk, head_) * bytes;
-    const auto row_of = [&](int e) {
-      return first + min(b * kBlock + block_column(e), chunk.length - 1) * (g.token_stride * bytes);
-    };
+    const int column = block_column(0);
+    const auto row_of = [&](int e) { return min(b * kBlock + column + e % 2 + e / 4 * 8, chunk.length - 1); };
     if constexpr (kWhole) {
       // A 16-bit element comes with its neighbour.
-      return make_block([&](int e) {
-        return *reinterpret_cast<const float*>(row_of(e) + ((channel_ + 8 * row_half(e)) * bytes & ~3));
-      });
+      const char* halves[2] = {first + (channel_ * bytes & ~3), first + ((channel_ + 8) * bytes & ~3)};
+      const auto stride = static_cast<uint32_t>(g.token_stride * bytes);
+      return make_block(
+          [&](int e) { return *reinterpret_cast<const float*>(row_at(halves[row_half(e)], row_of(e), stride)); });
     } else {
       const auto read = [&]<class Bits>(Bits) {
         return make_block([&](int e) {
           const int channel = min(channel_ + 8 * row_half(e), problem_.key_dim - 1);
-          return __uint_as_float(reinterpret_cast<const Bits*>(row_of(e))[channel * g.channel_stride]);
+          return __uint_as_float(
+              reinterpret_cast<const Bits*>(first)[row_of(e) * g.token_stride + channel * g.channel_stride]);
         });
       };
       return bytes == 4 ? read(uint32_t{}) : read(uint16_t{});
@@ -89,9 +90,10 @@ class ChannelGate {
     const auto write = [&]<class E>(E* data) {
       DELTARELAY_UNROLL
       for (int e = 0; e < 8; ++e) {
-        if (holds(chunk, b, e))
-          data[first + (e % 2 + e / 4 * 8) * tensor.token_stride + 8 * row_half(e) * channel_stride] =
-              from_float<E>(gradient[e]);
+        const int row = e % 2 + e / 4 * 8;
+        E* place = kWhole ? row_at(data + first, row, static_cast<uint32_t>(tensor.token_stride * sizeof(E)))
+                          : data + first + row * tensor.token_stride;
+        if (holds(chunk, b, e)) place[8 * row_half(e) * channel_stride] = from_float<E>(gradient[e]);
       }
     };
     if (tensor.dtype == DType::float32) return write(static_cast<float*>(tensor.data));

@@ -64,9 +64,10 @@ struct ChannelGradients {
 template <class E>
 DELTARELAY_DEVICE void add_block_pairs(Block& dq, Block& dk, Block& gate, const Block& q, const Block& k,
                                        const Block& decay, const ProductGradients<E>& products, int b) {
-  const Operand<E> to_queries = products.query_key.load(b, b);
-  const Operand<E> from_queries = products.query_key.load_transposed(b, b);
-  const Operand<E> among_keys = overlay(products.key_key.load(b, b), products.key_key.load_transposed(b, b));
+  const Operand<E> to_queries = products.query_key.load_right(b, b);
+  const Operand<E> from_queries = products.query_key.load_right_transposed(b, b);
+  const Operand<E> among_keys =
+      overlay(products.key_key.load_right(b, b), products.key_key.load_right_transposed(b, b));
   DecayRuns runs(decay);
   DELTARELAY_UNROLL
   for (int length = 1; length < kBlock; length *= 2) {
@@ -188,8 +189,8 @@ struct ChannelChunk {
         add_row_products(first_gate, widen(keys), d.key[other]);
       } else if (other < b && other + 1 < kTileBlocks) {
         d.exit_key[other] = d.exit_key[other] * decays.total;
-        multiply_add(d.exit_key[other], queries, products.query_key.load_transposed(b, other));
-        multiply_add(d.exit_key[other], keys, products.key_key.load_transposed(b, other));
+        multiply_add(d.exit_key[other], queries, products.query_key.load_right_transposed(b, other));
+        multiply_add(d.exit_key[other], keys, products.key_key.load_right_transposed(b, other));
       }
     });
   }
@@ -205,8 +206,8 @@ struct ChannelChunk {
       if (b + ahead >= kTileBlocks) continue;
       d.query[ahead] = d.query[ahead] * decays.total;
       d.key[ahead] = d.key[ahead] * decays.total;
-      multiply_add(d.query[ahead], leaving, products.query_key.load(b + ahead, b));
-      multiply_add(d.key[ahead], leaving, products.key_key.load(b + ahead, b));
+      multiply_add(d.query[ahead], leaving, products.query_key.load_right(b + ahead, b));
+      multiply_add(d.key[ahead], leaving, products.key_key.load_right(b + ahead, b));
     }
     Block& dq = d.query[0];
     Block& dk = d.key[0];
@@ -223,10 +224,10 @@ struct ChannelChunk {
         multiply_add(product, left, right);
         sum = sum + product * excess;
       };
-      add(dq, leaving, products.query_key.load(b, b));
-      add(dk, leaving, products.key_key.load(b, b));
-      add(exit_key, queries, products.query_key.load_transposed(b, b));
-      add(exit_key, keys, products.key_key.load_transposed(b, b));
+      add(dq, leaving, products.query_key.load_right(b, b));
+      add(dk, leaving, products.key_key.load_right(b, b));
+      add(exit_key, queries, products.query_key.load_right_transposed(b, b));
+      add(exit_key, keys, products.key_key.load_right_transposed(b, b));
     }
     Block gate = widen(queries) * dq + widen(keys) * dk - widen(leaving) * exit_key;
     const Block diagonal = column_values(products.diagonal + b * kBlock);

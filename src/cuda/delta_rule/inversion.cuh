@@ -8,7 +8,7 @@
 namespace deltarelay::cuda {
 
 struct alignas(16) InversionScratch {
-  static constexpr int kStride = 20;  // free of bank conflicts for transposed reads
+  static constexpr int kStride = 20;  // free of bank conflicts for transposed accesses
   using Square = float[kBlock][kStride];
 
   Square squares[kTileBlocks * (kTileBlocks + 1) / 2];
@@ -21,18 +21,31 @@ struct alignas(16) InversionScratch {
       *reinterpret_cast<float2*>(&square[block_row(e)][block_column(e)]) = {block[e], block[e + 1]};
     }
   }
-  DELTARELAY_DEVICE static Block load(const Square& square) {
-    return make_block([&](int e) { return square[block_row(e)][block_column(e)]; });
+
+  // The right side of a product is kept transposed, with the even rows of each octet before the odd ones. A load of
+  // 8x8 matrices then hands each thread the two neighbours that it needs.
+  DELTARELAY_DEVICE static int place_of(int row) { return (row & 8) + row % 2 * 4 + row % 8 / 2; }
+
+  DELTARELAY_DEVICE static void store_right(Square& square, const Block& block) {
+    DELTARELAY_UNROLL
+    for (int e = 0; e < 8; ++e) square[block_column(e)][place_of(block_row(0)) + 8 * row_half(e)] = block[e];
+  }
+  DELTARELAY_DEVICE static Block load_as_stored(const Square& square) {
+    return make_block([&](int e) { return square[block_column(e)][place_of(block_row(0)) + 8 * row_half(e)]; });
   }
   DELTARELAY_DEVICE static Block load_transposed(const Square& square) {
-    return make_block([&](int e) { return square[block_column(e)][block_row(e)]; });
+    uint32_t halves[2][4];
+    load_matrices<false>(halves[0], &square[lane_index() % 8][lane_index() / 8 * 4]);
+    load_matrices<false>(halves[1], &square[lane_index() % 8 + 8][lane_index() / 8 * 4]);
+    return make_block([&](int e) { return __uint_as_float(halves[row_half(e)][e / 4 * 2 + e % 2]); });
   }
 };
 
-/// Replaces a diagonal block of -A by that of N: float32 substitution, with a column in each lane.
+/// Replaces a diagonal block of -A by that of N: float32 substitution, with a column in each lane. It leaves
+/// as the right side of a product.
 DELTARELAY_DEVICE void substitute(InversionScratch::Square& square, const float* beta) {
   const int column = lane_index() % kBlock;
-  float solved[kBlock];
+  float solved[kBlock] = {};
   float weighted[kBlock] = {};
   DELTARELAY_UNROLL
   for (int row = 1; row < kBlock; ++row) {
@@ -52,7 +65,48 @@ DELTARELAY_DEVICE void substitute(InversionScratch::Square& square, const float*
   __syncwarp();
   if (lane_index() < kBlock) {
     DELTARELAY_UNROLL
-    for (int row = 1; row < kBlock; ++row) square[row][column] = solved[row];
+    for (int i = 0; i < 4; ++i) {
+      const int row = i / 2 * 8 + i % 2;
+      *reinterpret_cast<float4*>(&square[column][InversionScratch::place_of(row)]) = {solved[row], solved[row + 2],
+                                                                                      solved[row + 4], solved[row + 6]};
+    }
+  }
+}
+
+/// The first half of `invert`, before the barrier.
+DELTARELAY_DEVICE void invert_diagonal(const Strip& rows, int block, const float* beta, InversionScratch& scratch) {
+  for_each_block([&](int b) {
+    if (b < block && b + 1 < kTileBlocks) InversionScratch::store_right(scratch.at(block, b), rows[b]);
+  });
+  InversionScratch::store(scratch.at(block, block), pick_block(rows, block));
+  __syncwarp();
+  substitute(scratch.at(block, block), beta + block * kBlock);
+}
+
+/// The second half: N_IJ = (-A_IJ - sum over J < M <= I of N_IM beta A_MJ) (I + beta N_JJ), from right to left.
+/// `finished(b)` may take each block away as soon as it is complete.
+template <class E, class Finished>
+DELTARELAY_DEVICE void merge_blocks(Strip& rows, int block, const float* beta, InversionScratch& scratch,
+                                    Finished finished) {
+  DELTARELAY_UNROLL
+  for (int middle = kTileBlocks - 1; middle >= 0; --middle) {
+    if (middle > block) {
+      rows[middle] = {};
+      finished(middle);
+      continue;
+    }
+
+    const Block weights = column_values(beta + middle * kBlock) * kTruncationMakeup<E>;
+    const auto right = [&](int column) { return InversionScratch::load_transposed(scratch.at(middle, column)); };
+    if (middle == block) {
+      rows[middle] = InversionScratch::load_as_stored(scratch.at(middle, middle));
+    } else {
+      multiply_add_wide<E>(rows[middle], rows[middle] * weights, right(middle));
+    }
+    finished(middle);
+    const Block weighted = rows[middle] * weights;
+    DELTARELAY_UNROLL
+    for (int column = middle - 1; column >= 0; --column) multiply_add_wide<E>(rows[column], weighted, right(column));
   }
 }
 
@@ -60,30 +114,9 @@ DELTARELAY_DEVICE void substitute(InversionScratch::Square& square, const float*
 /// `sync` is their barrier; they need another before `scratch` is written again.
 template <class E, class Barrier>
 DELTARELAY_DEVICE void invert(Strip& rows, int block, const float* beta, InversionScratch& scratch, Barrier sync) {
-  for_each_block([&](int b) {
-    if (b <= block) InversionScratch::store(scratch.at(block, b), rows[b]);
-  });
-  __syncwarp();
-  substitute(scratch.at(block, block), beta + block * kBlock);
+  invert_diagonal(rows, block, beta, scratch);
   sync();
-
-  // N_IJ = (-A_IJ - sum over J < M <= I of N_IM beta A_MJ) (I + beta N_JJ), from right to left.
-  DELTARELAY_UNROLL
-  for (int middle = kTileBlocks - 1; middle >= 0; --middle) {
-    if (middle > block) continue;
-    const Block weights = column_values(beta + middle * kBlock) * kTruncationMakeup<E>;
-    if (middle == block) {
-      rows[middle] = InversionScratch::load(scratch.at(middle, middle));
-    } else {
-      multiply_add_wide<E>(rows[middle], rows[middle] * weights,
-                           InversionScratch::load_transposed(scratch.at(middle, middle)));
-    }
-    const Block weighted = rows[middle] * weights;
-    DELTARELAY_UNROLL
-    for (int column = middle - 1; column >= 0; --column) {
-      multiply_add_wide<E>(rows[column], weighted, InversionScratch::load_transposed(scratch.at(middle, column)));
-    }
-  }
+  merge_blocks<E>(rows, block, beta, scratch, [](int) {});
 }
 
 /// Turns (N W)^T into U^T = (W + diag(beta) N W)^T, where W is diag(beta) R as it was rounded. With the same W in both

@@ -11,7 +11,7 @@ StateTensor take_states(const Problem& problem, int count, int columns, Arena& a
 
 Summaries take_summaries(const Problem& problem, const DeltaRuleProblem& source, Flow flow, int per_range,
                          Arena& arena) {
-  const int count = problem.schedule.ranges == 1 ? 0 : per_range * problem.schedule.ranges;
+  const int count = problem.schedule.cuts_documents() ? per_range * problem.schedule.ranges : 0;
   Summaries summaries{.flow = flow, .fade_threshold = source.allow_fade ? source.fade_threshold() : 0};
   summaries.offset = take_states(problem, count, problem.value_dim, arena);
   summaries.transition = take_states(problem, count, problem.key_dim, arena);
@@ -29,6 +29,7 @@ int choose_ranges(const Problem& problem, int blocks_per_range, int resident_blo
   constexpr int kMaxWaves = 4;
   const Schedule& schedule = problem.schedule;
   if (blocks_per_range == 0 || schedule.documents == 0) return 1;
+  if (schedule.uncut) return std::clamp(kMaxWaves * resident_blocks / blocks_per_range, 1, schedule.documents);
   const int horizon = std::min(kTypicalHorizon, schedule.slots / schedule.documents);
   const auto time = [&](std::int64_t ranges) {
     const std::int64_t waves = (ranges * blocks_per_range + resident_blocks - 1) / resident_blocks;
@@ -45,9 +46,18 @@ int choose_ranges(const Problem& problem, int blocks_per_range, int resident_blo
   return best;
 }
 
+std::size_t range_summary_bytes(const Problem& problem, const DeltaRuleProblem& source) {
+  Arena arena;
+  take_summaries(problem, source, Flow::forward, 2, arena);
+  return arena.bytes();
+}
+
 FoldArguments plan_scan(const Problem& problem, const DeltaRuleProblem& source, Flow flow, const StateRows& inflow,
-                        const StateRows& outflow, Arena& arena) {
-  FoldArguments fold{.problem = problem, .summaries = take_summaries(problem, source, flow, 1, arena)};
+                        const StateRows& outflow, Arena& arena, const Buffer& ready) {
+  Arena ready_arena(ready);
+  FoldArguments fold{.problem = problem,
+                     .summaries = ready.bytes > 0 ? take_summaries(problem, source, flow, 2, ready_arena)
+                                                  : take_summaries(problem, source, flow, 1, arena)};
   fold.boundaries = {.document_inflow = state_tensor(inflow),
                      .range_inflow = fold.summaries.offset,
                      .document_outflow = state_tensor(outflow)};
@@ -56,11 +66,15 @@ FoldArguments plan_scan(const Problem& problem, const DeltaRuleProblem& source, 
 }
 
 FoldArguments plan_summary(const Problem& problem, const DeltaRuleProblem& source, Flow flow, const TensorView& offset,
-                           const TensorView& transition, Arena& arena) {
-  FoldArguments fold{.problem = problem, .summaries = take_summaries(problem, source, flow, 2, arena)};
+                           const TensorView& transition, Arena& arena, const SharedSummary& shared) {
+  const bool only = shared.ranges.bytes > 0;
+  Arena shared_arena(shared.ranges);
+  FoldArguments fold{.problem = problem,
+                     .summaries = take_summaries(problem, source, flow, 2, only ? shared_arena : arena)};
+  fold.summaries.only_document = only ? static_cast<int>(shared.document) : -1;
   fold.summaries.whole_documents = true;
-  fold.summaries.document_offset = state_tensor(offset);
-  fold.summaries.document_transition = state_tensor(transition);
+  fold.summaries.document_offset = state_tensor(offset, shared.document);
+  fold.summaries.document_transition = state_tensor(transition, shared.document);
   return fold;
 }
 

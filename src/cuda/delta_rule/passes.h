@@ -15,13 +15,15 @@ namespace deltarelay::cuda {
 /// at once. It depends on sizes alone.
 int choose_ranges(const Problem& problem, int blocks_per_range, int resident_blocks);
 
-/// For a scan: room for the summaries of the pieces that leave a range.
+std::size_t range_summary_bytes(const Problem& problem, const DeltaRuleProblem& source);
+
+/// For a scan: room for the summaries of the pieces that leave a range, unless they stand `ready`.
 FoldArguments plan_scan(const Problem& problem, const DeltaRuleProblem& source, Flow flow, const StateRows& inflow,
-                        const StateRows& outflow, Arena& arena);
+                        const StateRows& outflow, Arena& arena, const Buffer& ready = {});
 
 /// For the summaries of whole documents.
 FoldArguments plan_summary(const Problem& problem, const DeltaRuleProblem& source, Flow flow, const TensorView& offset,
-                           const TensorView& transition, Arena& arena);
+                           const TensorView& transition, Arena& arena, const SharedSummary& shared = {});
 
 /// The gradients, with room for `shares` shares of `channels` channels if those of the gate's parameters are wanted.
 Gradients plan_gradients(const DeltaRuleBackwardParams& params, int shares, int channels, Arena& arena,
@@ -32,13 +34,16 @@ inline void clear_shares(const Gradients& gradients, const ParameterArguments& p
             stream);
 }
 
-/// Kernels from a `Family` with `saved_bytes(problem)` and, for each kind of parameters, a `plan(params, arena)` that
+/// Kernels from a `Family` with `saved_bytes(problem)`, `range_summary_bytes(problem)` and, for each kind of parameters, a `plan(params, arena)` that
 /// lays the workspace out and returns something to `run(stream)`.
 template <class Family>
 class PlannedKernels final : public DeltaRuleKernels {
  public:
   [[nodiscard]] std::size_t saved_bytes(const DeltaRuleProblem& problem) const override {
     return Family::saved_bytes(problem);
+  }
+  [[nodiscard]] std::size_t range_summary_bytes(const DeltaRuleProblem& problem) const override {
+    return Family::range_summary_bytes(problem);
   }
 
   [[nodiscard]] std::size_t workspace_bytes(const DeltaRuleForwardParams& params, int /*threads*/) const override {

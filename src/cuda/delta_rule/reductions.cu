@@ -16,7 +16,8 @@ struct Links {
     const uint8_t* flags =
         arguments.summaries.faded + (static_cast<int64_t>(index) * problem.value_heads + head) * kFadeFlags;
     bool all = true;
-    for (int part = 0; part * kTile < problem.key_dim; ++part) all = all && flags[part] != 0;
+    DELTARELAY_UNROLL
+    for (int part = 0; part < kFadeFlags; ++part) all &= flags[min(part, (problem.key_dim - 1) / kTile)] != 0;
     return all;
   }
   [[nodiscard]] DELTARELAY_DEVICE Matrix offset(int index) const {
@@ -46,28 +47,33 @@ __global__ void __launch_bounds__(kAffineThreads) fold_kernel(const __grid_const
   int link = block_index() / strips / problem.value_heads;
   int range = link % ranges;
   const Range own(problem.schedule, range);
-  Piece piece = link < ranges ? own.leaving(flow) : own.entering(flow);
+  const Piece piece = link < ranges ? own.leaving(flow) : own.entering(flow);
   if (!piece.present || piece.closes(flow) != (link >= ranges)) return;
+  if (summaries.only_document >= 0 && piece.document != summaries.only_document) return;
   const bool faded = links.faded(link);
   if (!faded && !piece.opens(flow)) return;
 
-  Block carry = load_strip(of_transition ? links.transition(link) : links.offset(link), column);
+  Block carry = load_strip(!of_transition ? links.offset(link) : faded ? Matrix{} : links.transition(link), column);
   const Matrix inflow = matrix_of(arguments.boundaries.document_inflow, piece.document, links.head);
   if (!faded && inflow.present()) {
     add_product(carry, links.transition(link), load_strip(inflow, column), memory);
     store_strip(links.offset(link), column, carry);
   }
 
-  while (!piece.closes(flow)) {
+  // Nothing in a round waits for memory but its own loads, which start together.
+  const Slots slots = slots_of(problem.schedule, piece.document);
+  for (bool closed = piece.closes(flow); !closed;) {
     range += flow == Flow::forward ? 1 : -1;
     if (range < 0 || range >= ranges) return;
-
-    piece = Range::of_document(problem.schedule, range, piece.document).entering(flow);
-    if (!piece.present || (piece.closes(flow) && !summaries.whole_documents)) return;
-    link = piece.closes(flow) ? ranges + range : range;
-    if (links.faded(link)) return;
+    closed = flow == Flow::forward ? slots.end <= Range::cut(problem.schedule, range + 1)
+                                   : slots.begin >= Range::cut(problem.schedule, range);
+    if (closed && !summaries.whole_documents) return;
+    link = closed ? ranges + range : range;
+    Panel panel;
+    panel.load(links.transition(link), 0);
     Block sum = load_strip(of_transition ? Matrix{} : links.offset(link), column);
-    add_product(sum, links.transition(link), carry, memory);
+    if (links.faded(link)) return;
+    add_product(sum, links.transition(link), panel, carry, memory);
     carry = sum;
     if (!summaries.whole_documents) store_strip(links.offset(link), column, carry);
   }
@@ -115,7 +121,7 @@ __global__ void __launch_bounds__(kShareThreads) share_kernel(const __grid_const
 
 void fold_summaries(const FoldArguments& arguments, void* stream) {
   const Problem& problem = arguments.problem;
-  if (problem.schedule.ranges == 1) return;
+  if (!problem.schedule.cuts_documents()) return;
   const int64_t links = int64_t{problem.schedule.ranges} * (arguments.summaries.whole_documents ? 2 : 1);
   const int strips = strips_of(problem.value_dim) + strips_of(arguments.summaries.document_transition.columns);
   launch(fold_kernel, {links * problem.value_heads * strips, affine_threads(problem.key_dim), sizeof(AffineMemory)},

@@ -56,6 +56,18 @@ DELTARELAY_DEVICE int document_begin(const Schedule& schedule, int document) {
   return bound < 0 ? 0 : bound > schedule.row_tokens ? schedule.row_tokens : static_cast<int>(bound);
 }
 
+/// The slots of a document's chunks.
+struct Slots {
+  int begin;
+  int end;
+};
+
+DELTARELAY_DEVICE Slots slots_of(const Schedule& schedule, int document) {
+  const int begin = document_begin(schedule, document);
+  const int tokens = max(document_begin(schedule, document + 1) - begin, 0);
+  return {begin / kChunk + document, begin / kChunk + document + (tokens + kChunk - 1) / kChunk};
+}
+
 /// The last document that starts at or before `slot`, or the first. The whole warp calls this, and probes 32 at once.
 DELTARELAY_DEVICE int document_at(const Schedule& schedule, int slot) {
   int low = 0;
@@ -82,22 +94,26 @@ class Range {
   DELTARELAY_DEVICE Range(const Schedule& schedule, int index)
       : Range(schedule, cut(schedule, index), cut(schedule, index + 1)) {}
 
-  /// Range `index` as far as one document goes, which needs no search.
-  DELTARELAY_DEVICE static Range of_document(const Schedule& schedule, int index, int document) {
-    return {schedule, cut(schedule, index), cut(schedule, index + 1), document};
+  /// The first slot of a range: slots * index / ranges, within 32 bits.
+  DELTARELAY_DEVICE static int cut(const Schedule& schedule, int index) {
+    return schedule.slots / schedule.ranges * index + schedule.slots % schedule.ranges * index / schedule.ranges;
   }
 
+  [[nodiscard]] DELTARELAY_DEVICE int first_document() const { return first_; }
   [[nodiscard]] DELTARELAY_DEVICE int documents() const { return documents_; }
 
   /// The piece of the document that comes `step`-th in a direction.
   [[nodiscard]] DELTARELAY_DEVICE Piece piece(int step, Flow flow) const {
-    const int document = first_ + (flow == Flow::forward ? step : documents_ - 1 - step);
+    return piece_of(first_ + (flow == Flow::forward ? step : documents_ - 1 - step));
+  }
+
+  [[nodiscard]] DELTARELAY_DEVICE Piece piece_of(int document) const {
     const int begin = document_begin(schedule_, document);
     const int tokens = max(document_begin(schedule_, document + 1) - begin, 0);
     const int slot = begin / kChunk + document;
     const int chunks = (tokens + kChunk - 1) / kChunk;
-    const int first = min(max(begin_ - slot, 0), chunks);
-    const int last = max(min(end_ - slot, chunks), first);
+    const int first = schedule_.uncut && slot < begin_ ? chunks : min(max(begin_ - slot, 0), chunks);
+    const int last = schedule_.uncut && slot < end_ ? chunks : max(min(end_ - slot, chunks), first);
     const bool dense = schedule_.bounds == nullptr;
     return {.document = document,
             .batch = dense ? document : 0,
@@ -121,14 +137,6 @@ class Range {
   }
 
  private:
-  DELTARELAY_DEVICE Range(const Schedule& schedule, int begin, int end, int document)
-      : schedule_(schedule), begin_(begin), end_(end), first_(document), documents_(1) {}
-
-  /// slots * index / ranges, within 32 bits.
-  DELTARELAY_DEVICE static int cut(const Schedule& schedule, int index) {
-    return schedule.slots / schedule.ranges * index + schedule.slots % schedule.ranges * index / schedule.ranges;
-  }
-
   const Schedule& schedule_;
   int begin_;
   int end_;
@@ -138,7 +146,9 @@ class Range {
 
 /// The piece that is the chunk of one slot. It has no tokens where the slot is unused.
 DELTARELAY_DEVICE Piece piece_at(const Schedule& schedule, int slot) {
-  const Range range(schedule, slot, slot + 1);
+  Schedule chunks = schedule;
+  chunks.uncut = false;
+  const Range range(chunks, slot, slot + 1);
   return range.documents() == 0 ? Piece{} : range.piece(0, Flow::forward);
 }
 

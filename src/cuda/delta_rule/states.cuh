@@ -102,7 +102,8 @@ inline constexpr float kTransitionScale = 256;
 /// Whether a warp's rows of a transition are within their share of the threshold on its Frobenius norm.
 DELTARELAY_DEVICE bool has_faded(const Summaries& summaries, float squared_norm, int key_dim) {
   const float threshold = summaries.fade_threshold * kTransitionScale;
-  return squared_norm * static_cast<float>((key_dim + kBlock - 1) / kBlock) < threshold * threshold;
+  const int warps = (key_dim + kBlock - 1) / kBlock;
+  return squared_norm * static_cast<float>(warps) < threshold * threshold;
 }
 
 /// Where the summary of one piece and head goes.
@@ -123,14 +124,19 @@ DELTARELAY_DEVICE SummaryPlace summary_place(const Summaries& summaries, const P
           summaries.faded + (static_cast<int64_t>(index) * problem.value_heads + head) * kFadeFlags};
 }
 
-/// The pieces of a range that need a summary: all, or the one that leaves it.
+/// The pieces of a range that need a summary: the one that leaves it, and those of the documents that are asked for.
 struct SummaryPieces {
   const Summaries& summaries;
   const Range& range;
 
-  [[nodiscard]] DELTARELAY_DEVICE int count() const { return summaries.whole_documents ? range.documents() : 1; }
+  [[nodiscard]] DELTARELAY_DEVICE bool all() const { return summaries.whole_documents && summaries.only_document < 0; }
+  [[nodiscard]] DELTARELAY_DEVICE int count() const {
+    return all() ? range.documents() : summaries.whole_documents ? 2 : 1;
+  }
   [[nodiscard]] DELTARELAY_DEVICE Piece operator[](int step) const {
-    return summaries.whole_documents ? range.piece(step, Flow::forward) : range.leaving(summaries.flow);
+    if (!all() && step == 0) return range.leaving(summaries.flow);
+    const Piece piece = range.piece_of(all() ? range.first_document() + step : summaries.only_document);
+    return all() || piece.closes(summaries.flow) ? piece : Piece{};
   }
 };
 

@@ -98,13 +98,28 @@ DELTARELAY_DEVICE float column_sums(const Block& left, const Block& right) {
 
 DELTARELAY_DEVICE int column_of_sum() { return (lane_index() & 24) + lane_index() / 4 % 2 + 2 * (lane_index() % 4); }
 
+DELTARELAY_DEVICE bool holds_diagonal() { return block_row(0) / 2 == lane_index() % 4; }
+
+/// Where `holds_diagonal()`, the diagonal's elements in this thread's rows.
+DELTARELAY_DEVICE RowValues diagonal_of(const Block& block) {
+  return block_row(0) % 2 == 0 ? RowValues{block[0], block[6]} : RowValues{block[1], block[7]};
+}
+
 /// Calls `visit(row, value)` in the thread that holds each element of the diagonal.
 template <class Visitor>
+DELTARELAY_DEVICE void visit_diagonal(const RowValues& diagonal, Visitor visit) {
+  if (!holds_diagonal()) return;
+  visit(block_row(0), diagonal[0]);
+  visit(block_row(2), diagonal[1]);
+}
+
+template <class Visitor>
 DELTARELAY_DEVICE void visit_diagonal(const Block& block, Visitor visit) {
-  const int row = block_row(0);
-  if (row / 2 != lane_index() % 4) return;
-  visit(row, row % 2 == 0 ? block[0] : block[1]);
-  visit(row + 8, row % 2 == 0 ? block[6] : block[7]);
+  visit_diagonal(diagonal_of(block), visit);
+}
+
+DELTARELAY_DEVICE Block with_diagonal(const Block& block, const RowValues& diagonal) {
+  return make_block([&](int e) { return block_row(e) == block_column(e) ? diagonal[row_half(e)] : block[e]; });
 }
 
 /// A block rounded to the type that the tensor cores read. Pair p holds elements 2p and 2p + 1.

@@ -134,6 +134,12 @@ DELTARELAY_DEVICE void wait_for_counter(const int* counter, int value) {
   }
 }
 
+/// Two products side by side.
+DELTARELAY_DEVICE uint32_t multiply_bfloat16(uint32_t a, uint32_t b) {
+  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
 /// The reverse of `load_matrices`.
 template <bool kTranspose>
 DELTARELAY_DEVICE void store_matrices(void* row, const uint32_t (&r)[4]) {

@@ -90,6 +90,16 @@ DELTARELAY_DEVICE E from_float(float x) {
   }
 }
 
+/// `element_bytes` of the three float types, without its branches.
+DELTARELAY_DEVICE int float_bytes(DType dtype) { return dtype == DType::float32 ? 4 : 2; }
+
+/// In one instruction.
+template <class T>
+DELTARELAY_DEVICE T* row_at(T* first, uint32_t row, uint32_t stride_bytes) {
+  using Byte = std::conditional_t<std::is_const_v<T>, const char, char>;
+  return reinterpret_cast<T*>(reinterpret_cast<Byte*>(first) + uint64_t{row} * stride_bytes);
+}
+
 // An element whose type is known only at run time. Loading and widening are apart so that a load can stay in flight.
 DELTARELAY_DEVICE uint32_t load_bits(const void* data, DType dtype, int64_t index) {
   if (dtype == DType::float32) return static_cast<const uint32_t*>(data)[index];

@@ -66,6 +66,27 @@ struct alignas(1024) Tile {
     }
   }
 
+  /// `load`, in the order of registers that the right side of a product needs.
+  DELTARELAY_DEVICE Operand<E> load_right(int row, int column) const {
+    if constexpr (kIsFloat<E>) {
+      return load(row, column);
+    } else {
+      uint32_t pairs[4];
+      load_matrices<false>(pairs, data + matrix_offset<true>(row, column));
+      return {pairs[0], pairs[2], pairs[1], pairs[3]};
+    }
+  }
+
+  DELTARELAY_DEVICE Operand<E> load_right_transposed(int row, int column) const {
+    if constexpr (kIsFloat<E>) {
+      return load_transposed(row, column);
+    } else {
+      uint32_t pairs[4];
+      load_matrices<true>(pairs, data + matrix_offset<false>(row, column));
+      return {pairs[0], pairs[2], pairs[1], pairs[3]};
+    }
+  }
+
   DELTARELAY_DEVICE void store(int row, int column, const Operand<E>& operand) {
     DELTARELAY_UNROLL
     for (int p = 0; p < 4; ++p) {
@@ -96,7 +117,7 @@ DELTARELAY_DEVICE void add_times_transpose(Strip& c, const OperandStrip<E>& a, c
   for (int column = 0; column < kTileBlocks; ++column) {
     DELTARELAY_UNROLL
     for (int row = kShape == Shape::full ? 0 : column; row < kTileBlocks; ++row) {
-      multiply_add(c[row], a[column], tile.load(row, column));
+      multiply_add(c[row], a[column], tile.load_right(row, column));
     }
   }
 }
@@ -108,7 +129,7 @@ DELTARELAY_DEVICE void add_times(Strip& c, const OperandStrip<E>& a, const Tile<
   for (int row = 0; row < kTileBlocks; ++row) {
     DELTARELAY_UNROLL
     for (int column = 0; column < (kShape == Shape::full ? kTileBlocks : row + 1); ++column) {
-      multiply_add(c[column], a[row], tile.load_transposed(row, column));
+      multiply_add(c[column], a[row], tile.load_right_transposed(row, column));
     }
   }
 }

@@ -57,7 +57,7 @@ ScanArguments plan_common(const DeltaRuleProblem& source, Arena& arena) {
 
 /// A summary runs against its flow, so that it can stop where the state has faded.
 void summarize(const ScanArguments& scan, const FoldArguments& fold, void* stream) {
-  if (!fold.summaries.whole_documents && scan.problem.schedule.ranges == 1) return;
+  if (!fold.summaries.whole_documents && !scan.problem.schedule.cuts_documents()) return;
   const ScanArguments summary{.problem = scan.problem,
                               .prepared = scan.prepared,
                               .summaries = fold.summaries,
@@ -99,6 +99,9 @@ struct BackwardPass : SummaryPass {
 };
 
 struct Family {
+  /// The ranges of a summary and of a scan need not agree.
+  static std::size_t range_summary_bytes(const DeltaRuleProblem& /*problem*/) { return 0; }
+
   static std::size_t saved_bytes(const DeltaRuleProblem& problem) {
     Arena arena;
     const Saved saved(problem, arena);

@@ -95,13 +95,13 @@ DELTARELAY_DEVICE void channel_products(Strip& key_key, Strip& query_key, const 
       next = load_gates(task, channel + kBlock);
       gate.to_log2_decay(x.x);
       x = make_block([&](int e) { return task.warp * kBlock + block_row(e) < task.chunk.length ? x[e] : 0.0F; });
-      StepBlock<E> blocks[1] = {
-          {.q = memory.queries.load(task.warp, b), .k = memory.keys.load(task.warp, b), .log2_decay = x}};
+      StepBlock<E> step = {
+          .q = memory.queries.load(task.warp, b), .k = memory.keys.load(task.warp, b), .log2_decay = x};
       StepExchange<E>& exchange = memory.exchanges[b % 2];
-      products.add_step(blocks, &exchange, [] { __syncthreads(); });
-      memory.queries.store(task.warp, b, blocks[0].q);
-      memory.keys.store(task.warp, b, blocks[0].k);
-      memory.exit_keys.store(task.warp, b, blocks[0].exit_keys);
+      products.add_step(step, exchange, [] { __syncthreads(); });
+      memory.queries.store(task.warp, b, step.q);
+      memory.keys.store(task.warp, b, step.k);
+      memory.exit_keys.store(task.warp, b, step.exit_keys);
       if (thread_index() < kBlock) task.chunk_decays()[channel + lane_index()] = products.chunk_decay(exchange);
     }
     __syncthreads();

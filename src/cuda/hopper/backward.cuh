@@ -50,7 +50,11 @@ __global__ void __launch_bounds__(kThreads, 1) backward_kernel(const __grid_cons
   using Memory = typename Rule::Memory;
   const Problem& problem = arguments.problem;
   const BackwardContext<Memory> context{arguments, problem, shared_memory<Memory>(), Role::of_this_warp()};
-  if (thread_index() == 0) context.memory.barriers.initialize();
+  if (thread_index() == 0) {
+    context.memory.head = block_index() % problem.value_heads;
+    context.memory.range_index = block_index() / problem.value_heads;
+    context.memory.barriers.initialize();
+  }
 
   zero_padding(problem.schedule, arguments.gradients);
   __syncthreads();
@@ -76,6 +80,7 @@ __global__ void __launch_bounds__(kThreads, 1) backward_kernel(const __grid_cons
 
 template <template <class> class Rule>
 void launch_backward(const BackwardArguments& arguments, void* stream) {
+  static_assert(sizeof(typename Rule<Bfloat16>::Memory) <= kSharedBytes);
   const Problem& problem = arguments.problem;
   launch(problem.k.dtype == DType::bfloat16 ? backward_kernel<Rule<Bfloat16>> : backward_kernel<Rule<Float16>>,
          {int64_t{problem.schedule.ranges} * problem.value_heads, kThreads, sizeof(typename Rule<Bfloat16>::Memory)},

@@ -22,8 +22,7 @@ class HeadDecayRule {
       const float decay = exp2_approx(scalars.log2_decay[kChunk - 1]);
       state.visit([&](Block& block, int) { block = block * decay; });
     });
-    sums.beta[role.index()][column_of_sum()] = grad_beta.x;
-    sums.beta[role.index()][kWarp + column_of_sum()] = grad_beta.y;
+    store_token_sums(sums.beta[role.index()], grad_beta);
     sync_compute();
 
     Strip products;
@@ -134,7 +133,7 @@ class HeadDecayRule {
     for (int half = 0; half < 2; ++half) {
       const float own = diagonal[half] * overlap[half];
       float shares[4] = {with_query[half] + own, with_key[half] + with_exit_key[half] + own,
-                         with_query[half] + with_key[half] - (with_exit_key[half] - written[half]), written[half]};
+                         with_query[half] + with_key[half] - (with_exit_key[half] - written[half]), 0};
       reinterpret_cast<float*>(&sums.tokens[role.group][first_row() + block_row(2 * half)])[lane_index() % 4] =
           scatter_sum<1>(shares);
     }

@@ -43,8 +43,7 @@ class ChannelDecayRule {
     state_gradients(d, scales, [&] { own.load(decay, chunk); });
     visit_parking(grad_state, [](float4& held, float4& parked) { parked = held; });
     own.to_log2_decay(decay, chunk);
-    memory.sums.of[2][role.index()][column_of_sum()] = grad_beta.x;
-    memory.sums.of[2][role.index()][kWarp + column_of_sum()] = grad_beta.y;
+    store_token_sums(memory.sums.of[2][role.index()], grad_beta);
     Tile<E>& q = memory.q[turn % 2][role.group];
     Tile<E>& k = memory.k[turn % 2][role.group];
     const Gradients& gradients = context_.arguments.gradients;
@@ -158,9 +157,7 @@ class ChannelDecayRule {
     Memory& memory = context_.memory;
     const Role role = context_.role;
     const auto along = [&](float* sums, const Tile<E>& input, const Strip& gradient) {
-      const auto products = [&](int b) { return widen(input.load_transposed(b, role.warp)) * gradient[b]; };
-      sums[column_of_sum()] = column_sums(products(0), products(1));
-      sums[kWarp + column_of_sum()] = column_sums(products(2), products(3));
+      store_token_sums(sums, token_sums([&](int b) { return widen(input.load_transposed(b, role.warp)); }, gradient));
     };
     const int part = thread_index() / kChunk;
     const int token = thread_index() % kChunk;

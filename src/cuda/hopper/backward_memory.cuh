@@ -49,7 +49,9 @@ struct BackwardBarriers {
 
 /// What the compute warps add up over GDN's channels, for one turn.
 struct HeadSums {
-  float4 tokens[2][kChunk];  ///< For each key half: q dq, k dk, the gradient of G without Ke's part, and that part.
+  float4 tokens[2][kChunk];  ///< For each key half: q dq, k dk, and the gradient of G without Ke's part.
+  /// Ke's part, rowsum(U Ke dS'), from the dS' that has two operands.
+  float written[kComputeWarps][kChunk];
   float beta[kComputeWarps][kChunk];
   float state_products[kComputeWarps];
 };
@@ -72,6 +74,8 @@ struct HeadDecayMemory : CommonTiles<Element> {
   HeadSums sums[2];
   alignas(16) float diagonal[kChunk];
   PieceStep steps[2];
+  int head;
+  int range_index;
   BackwardBarriers barriers;
 
   DELTARELAY_DEVICE TilePair<E>& queries(unsigned turn) { return this->q[turn % 2]; }
@@ -102,6 +106,8 @@ struct ChannelDecayMemory : CommonTiles<Element> {
   alignas(16) float decay[kHeadDim];
   alignas(16) float diagonal[kChunk];
   PieceStep steps[2];
+  int head;
+  int range_index;
   BackwardBarriers barriers;
 
   DELTARELAY_DEVICE TilePair<E>& queries(unsigned /*turn*/) { return decayed_queries; }
@@ -118,8 +124,8 @@ struct BackwardContext {
   Memory& memory;
   Role role;
 
-  [[nodiscard]] DELTARELAY_DEVICE int head() const { return opaque(block_index()) % problem.value_heads; }
-  [[nodiscard]] DELTARELAY_DEVICE int range_index() const { return opaque(block_index()) / problem.value_heads; }
+  [[nodiscard]] DELTARELAY_DEVICE int head() const { return memory.head; }
+  [[nodiscard]] DELTARELAY_DEVICE int range_index() const { return memory.range_index; }
 };
 
 /// A barrier among the two warpgroups that compute.

@@ -150,20 +150,33 @@ DELTARELAY_DEVICE void load_scalars(const BackwardContext<Memory>& context, cons
 }
 
 /// GDN's gradient of the log decay, for tokens 2l and 2l + 1: all that crosses from before a token to it or beyond.
-DELTARELAY_DEVICE void head_gate_gradient(float (&gradient)[2], const HeadSums& sums, float chunk_decay) {
+///
+/// What crosses the whole chunk is gamma sum(S dS'), from rounded states. Without decay dS' grows with the document, and
+/// so does that error. The gradient of the token after the chunk, less what the chunk wrote, is the same value with other
+/// errors, and takes a share where there is one and the decay is slow.
+DELTARELAY_DEVICE void head_gate_gradient(float (&gradient)[2], const HeadSums& sums, float log2_decay, bool followed,
+                                          float following) {
+  constexpr float kMostShare = 0.75F;
+  constexpr float kSlowChunks = 16;
   float later[2];
-  float written[2];
+  float written[2] = {};
   DELTARELAY_UNROLL
   for (int i = 0; i < 2; ++i) {
     const int token = 2 * lane_index() + i;
     later[i] = sums.tokens[0][kChunk - 1 - token].z + sums.tokens[1][kChunk - 1 - token].z;
-    written[i] = token == 0 ? 0 : sums.tokens[0][token - 1].w + sums.tokens[1][token - 1].w;
+    for (const auto& share : sums.written) written[i] += share[token];
   }
   cumulative_sum(later);
   cumulative_sum(written);
-  const float through = chunk_decay * lane_sum<1, kComputeWarps>(sums.state_products[lane_index() % kComputeWarps]);
-  DELTARELAY_UNROLL
-  for (int i = 0; i < 2; ++i) gradient[i] = shuffle_xor(later[1 - i], kWarp - 1) + written[i] + through;
+  const float written_before = __shfl_up_sync(kAllLanes, written[1], 1);
+  const float all_written = __shfl_sync(kAllLanes, written[1], kWarp - 1);
+  float through =
+      exp2_approx(log2_decay) * lane_sum<1, kComputeWarps>(sums.state_products[lane_index() % kComputeWarps]);
+  if (followed) {
+    through += kMostShare * exp2_approx(-kSlowChunks * fabsf(log2_decay)) * (following - all_written - through);
+  }
+  gradient[0] = shuffle_xor(later[1], kWarp - 1) + (lane_index() == 0 ? 0 : written_before) + through;
+  gradient[1] = shuffle_xor(later[0], kWarp - 1) + written[0] + through;
 }
 
 /// Loads each turn's scalars a turn ahead, and stores the gradients of beta and of GDN's g.
@@ -175,6 +188,8 @@ DELTARELAY_DEVICE void move_scalars(const BackwardContext<Memory>& context, Back
   const Gate gate(problem, head);
   float grad_bias = 0;
   float grad_rate = 0;
+  bool followed = false;
+  float following = 0;
   load_scalars(context, cursor.step(), 0);
   for (int turn = 0; cursor.valid(); ++turn) {
     const Chunk chunk = cursor.chunk();
@@ -184,7 +199,9 @@ DELTARELAY_DEVICE void move_scalars(const BackwardContext<Memory>& context, Back
     float grad_gate[2] = {};
     if constexpr (!Memory::kPerChannel) {
       head_gate_gradient(grad_gate, context.memory.sums[turn % 2],
-                         exp2_approx(context.memory.scalars[turn % 2].log2_decay[kChunk - 1]));
+                         context.memory.scalars[turn % 2].log2_decay[kChunk - 1], followed, following);
+      following = __shfl_sync(kAllLanes, grad_gate[0], 0);
+      followed = !context.memory.steps[turn % 2].last;
     }
     DELTARELAY_NO_UNROLL
     for (int token = 2 * lane_index(); token < min(2 * lane_index() + 2, chunk.length); ++token) {

@@ -65,8 +65,19 @@ DELTARELAY_DEVICE void start_exit_gradient(Strip& gradient, const BackwardContex
   commit_products();
 }
 
+/// For each token, the sum of a b over a warp's 16 rows. A lane has those of `column_of_sum()` and of 32 tokens on.
+template <class Left>
+DELTARELAY_DEVICE float2 token_sums(Left a, const Strip& b) {
+  return {column_sums(a(0) * b[0], a(1) * b[1]), column_sums(a(2) * b[2], a(3) * b[3])};
+}
+
+DELTARELAY_DEVICE void store_token_sums(float* tokens, float2 sums) {
+  tokens[column_of_sum()] = sums.x;
+  tokens[kWarp + column_of_sum()] = sums.y;
+}
+
 /// Leaves U and dV in their tiles and the update of `grad_state` running. `decay(grad_state)` applies gamma. Returns
-/// this warp's sums of Y Z, as `column_sums` gives them.
+/// this warp's sums of Y Z.
 template <class Memory, class Decay>
 DELTARELAY_DEVICE float2 scan_step(const BackwardContext<Memory>& context, State& grad_state, unsigned turn,
                                    Decay decay) {
@@ -90,6 +101,8 @@ DELTARELAY_DEVICE float2 scan_step(const BackwardContext<Memory>& context, State
   add_product(residual, plain(memory.state[half][1]), transposed(keys[1]));
   commit_products();
   scale_columns(gradient, scales.write);
+  OperandStrip<E> exit_gradient;
+  round_strip(exit_gradient, gradient);
   OperandStrip<E> grad_output;
   for_each_block([&](int b) { grad_output[b] = memory.grad_output[half].load_transposed(b, warp); });
   begin(gradient, grad_output);
@@ -118,8 +131,7 @@ DELTARELAY_DEVICE float2 scan_step(const BackwardContext<Memory>& context, State
   finish(residual, gradient);
 
   // dS = diag(gamma) dS' + Q+^T dO - K+^T dV, where dV = diag(beta) Y
-  const float2 grad_beta = {column_sums(residual[0] * gradient[0], residual[1] * gradient[1]),
-                            column_sums(residual[2] * gradient[2], residual[3] * gradient[3])};
+  const float2 grad_beta = token_sums([&](int b) { return residual[b]; }, gradient);
   scale_columns(gradient, scales.beta);
   round_strip(weighted, gradient, scales.read);
   for_each_block([&](int b) {
@@ -140,6 +152,8 @@ DELTARELAY_DEVICE float2 scan_step(const BackwardContext<Memory>& context, State
     sync_compute();  // dV takes the place of Ke
   } else {
     arrive_as_warp(memory.barriers.triangles_free);
+    store_token_sums(memory.sums[turn % 2].written[context.role.index()],
+                     token_sums([&](int b) { return widen(exit_gradient[b]); }, residual));
     memory.barriers.grad_values_free.wait(turn - 1);
   }
   store_columns(memory.grad_values[half], warp, gradient);
@@ -183,12 +197,11 @@ DELTARELAY_DEVICE RowValues state_products(const BackwardContext<Memory>& contex
   Block sums = {};
   DELTARELAY_UNROLL
   for (int b = 0; b < 2 * kTileBlocks; ++b) {
-    multiply_add(sums, context.memory.state[b / kTileBlocks][role.group].load_transposed(b % kTileBlocks, role.warp),
-                 context.memory.grad_state[b / kTileBlocks][role.group].load_transposed(b % kTileBlocks, role.warp));
+    multiply_add(
+        sums, context.memory.state[b / kTileBlocks][role.group].load_transposed(b % kTileBlocks, role.warp),
+        context.memory.grad_state[b / kTileBlocks][role.group].load_right_transposed(b % kTileBlocks, role.warp));
   }
-  const int row = block_row(0);
-  if (row / 2 != lane_index() % 4) return {};
-  return row % 2 == 0 ? RowValues{sums[0], sums[6]} : RowValues{sums[1], sums[7]};
+  return holds_diagonal() ? diagonal_of(sums) : RowValues{};
 }
 
 }  // namespace deltarelay::cuda::hopper

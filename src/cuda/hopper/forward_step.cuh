@@ -19,8 +19,7 @@ DELTARELAY_DEVICE void to_residual(Strip& strip, const Turn<Config>& turn) {
 /// Rounds W = diag(beta) R, and starts N W in R's place. `to_update` then gives U = T diag(beta) R.
 template <class Config>
 DELTARELAY_DEVICE void start_solve(Strip& strip, OperandStrip<typename Config::E>& weighted, const Turn<Config>& turn) {
-  round_strip(weighted, strip, turn.scalars().scales.beta);
-  const auto& left = turn.left_side(weighted);
+  const auto& left = turn.left_side(weighted, strip, turn.scalars().scales.beta);
   begin();
   set_product(strip, left, transposed(turn.stage().inverse));
   commit_products();
@@ -71,8 +70,7 @@ DELTARELAY_DEVICE void overlapped_step(const Turn<Config>& turn, State& state, S
   commit_products();
 
   // S' = diag(gamma) S + Ke^T U
-  round_strip(right, update, scales.write);
-  turn.start_update(state, right, turn.memory.exit_keys(turn.number));
+  turn.start_update(state, turn.left_side(right, update, scales.write), turn.memory.exit_keys(turn.number));
   finish<1>(output);
 }
 
@@ -100,16 +98,14 @@ DELTARELAY_DEVICE void lean_step(const Turn<Config>& turn, State& state, Strip& 
   OperandStrip<typename Config::E> operands;
   start_solve(update, operands, turn);
   finish(update);
-  to_update(update, operands, scales.beta);
+  for_each_block(
+      [&](int b) { update[b] = update[b] * column_values(scales.beta + b * kBlock) + turn.left_block(operands, b); });
 
   // S' = diag(gamma) S + Ke^T U
-  round_strip(operands, update, scales.write);
-  turn.start_update(state, operands, turn.memory.exit_keys(turn.number));
+  turn.start_update(state, turn.left_side(operands, update, scales.write), turn.memory.exit_keys(turn.number));
   finish(state.strips[0], state.strips[1], update);
-  round_strip(operands, update);
-
   // O = Q+ S + P U
-  const auto& left = turn.left_side(operands);
+  const auto& left = turn.left_side(operands, update);
   begin();
   turn.set_times_transpose(output, rounded, turn.memory.queries(turn.number));
   commit_products();

@@ -12,9 +12,8 @@ struct GradientSummaryStep {
     Strip output;
     lean_step(turn, transition, output, false, [] {});
     OperandStrip<E> operands;
-    round_strip(operands, output);
     turn.wait_for_values();
-    turn.start_update(offset, operands, turn.stage().values);
+    turn.start_update(offset, turn.left_side(operands, output), turn.stage().values);
     finish(offset.strips[0], offset.strips[1]);
   }
 };

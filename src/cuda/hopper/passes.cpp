@@ -35,7 +35,9 @@ class Repacker {
     for (int dim = 0; dim < view.dims; ++dim) {
       if (view.shape[dim] > 1 && (view.strides[dim] <= 0 || view.strides[dim] >= kMaxStride)) return false;
     }
-    return token_tensor(view).vectorized;
+    constexpr std::int64_t kMaxTokenStride = std::int64_t{1} << 30;
+    const TokenTensor tensor = token_tensor(view);
+    return tensor.vectorized && tensor.token_stride < kMaxTokenStride;
   }
 
   static void copy(const Copies& copies, void* stream) {
@@ -64,6 +66,13 @@ TensorMap map_of(const TokenTensor& tensor, const Problem& problem) {
        .stride_bytes = {bytes(tensor.token_stride), bytes(tensor.head_stride), bytes(tensor.batch_stride)}});
 }
 
+Problem with_ranges(const DeltaRuleProblem& source) {
+  Problem problem = device_problem(source);
+  problem.schedule.ranges =
+      choose_ranges(problem, problem.value_heads, device_properties(source.k.device.index).multiprocessors);
+  return problem;
+}
+
 Saved take_saved(const DeltaRuleProblem& problem, Arena& arena) {
   const auto tokens = static_cast<std::size_t>(problem.batch * problem.tokens);
   const auto heads = static_cast<std::size_t>(problem.value_heads);
@@ -78,14 +87,13 @@ struct Pass {
   TokenTensor grad_output;
   FoldArguments fold;
   Saved saved;
+  bool summarized = false;  ///< Whether the ranges' summaries stand ready.
 
   Pass(DeltaRuleProblem source, const TensorView& source_grad_output, Arena& arena) : repacker(arena) {
     for (TensorView* view : {&source.q, &source.k, &source.v}) *view = repacker.input(*view);
     if (source.decay_per_channel) source.g = repacker.input(source.g);
     grad_output = token_tensor(repacker.input(source_grad_output));
-    problem = device_problem(source);
-    problem.schedule.ranges =
-        choose_ranges(problem, problem.value_heads, device_properties(source.k.device.index).multiprocessors);
+    problem = with_ranges(source);
   }
 
   /// Starts the pass with its copies and its summaries, and returns the arguments of a scan in its direction.
@@ -100,8 +108,8 @@ struct Pass {
                              .boundaries = fold.boundaries,
                              .summaries = fold.summaries,
                              .saved = saved};
-    if (fold.summaries.whole_documents || problem.schedule.ranges > 1) {
-      (forward ? summarize_states : summarize_gradients)(scan, stream);
+    if (fold.summaries.whole_documents || problem.schedule.cuts_documents()) {
+      if (!summarized) (forward ? summarize_states : summarize_gradients)(scan, stream);
       fold_summaries(fold, stream);
     }
     return scan;
@@ -165,9 +173,15 @@ struct Family {
     return arena.bytes();
   }
 
+  static std::size_t range_summary_bytes(const DeltaRuleProblem& problem) {
+    return cuda::range_summary_bytes(with_ranges(problem), problem);
+  }
+
   static ForwardPass plan(const DeltaRuleForwardParams& params, Arena& arena) {
     ForwardPass pass(params.problem, {}, arena);
-    pass.fold = plan_scan(pass.problem, params.problem, Flow::forward, params.initial_state, params.final_state, arena);
+    pass.fold = plan_scan(pass.problem, params.problem, Flow::forward, params.initial_state, params.final_state, arena,
+                          params.range_summaries);
+    pass.summarized = params.range_summaries.bytes > 0;
     pass.output = token_tensor(pass.repacker.output(params.output));
     Arena saved_arena(params.save_for_backward ? params.saved : Buffer{});
     pass.saved = take_saved(params.problem, saved_arena);
@@ -177,7 +191,8 @@ struct Family {
   static BackwardPass plan(DeltaRuleBackwardParams params, Arena& arena) {
     BackwardPass pass(params.problem, params.grad_output, arena);
     pass.fold = plan_scan(pass.problem, params.problem, Flow::backward, params.grad_final_state,
-                          params.grad_initial_state, arena);
+                          params.grad_initial_state, arena, params.range_summaries);
+    pass.summarized = params.range_summaries.bytes > 0;
     pass.initial_state = state_tensor(params.initial_state);
     Arena saved_arena(params.saved);
     pass.saved = take_saved(params.problem, saved_arena);
@@ -191,13 +206,16 @@ struct Family {
 
   static Pass plan(const StateSummaryParams& params, Arena& arena) {
     Pass pass(params.problem, {}, arena);
-    pass.fold = plan_summary(pass.problem, params.problem, Flow::forward, params.state, params.transition, arena);
+    pass.fold = plan_summary(pass.problem, params.problem, Flow::forward, params.state, params.transition, arena,
+                             params.shared);
     return pass;
   }
 
   static Pass plan(const GradientSummaryParams& params, Arena& arena) {
     Pass pass(params.problem, params.grad_output, arena);
-    pass.fold = plan_summary(pass.problem, params.problem, Flow::backward, params.gradient, {}, arena);
+    pass.fold = plan_summary(pass.problem, params.problem, Flow::backward, params.gradient, {}, arena, params.shared);
+    Arena saved_arena(params.shared.saved);
+    pass.saved = take_saved(params.problem, saved_arena);
     return pass;
   }
 };

@@ -78,11 +78,15 @@ DELTARELAY_DEVICE void finish(Registers&... registers) {
   (pin(registers), ...);
 }
 
+template <class E>
+DELTARELAY_DEVICE void store_block(Tile<E>& tile, int row, int column, const Operand<E>& operand) {
+  store_matrices<false>(tile.data + tile.template matrix_offset<false>(row, column), operand.pair);
+}
+
 /// Writes rows 16 `warp` on.
 template <class E>
 DELTARELAY_DEVICE void store_rows(Tile<E>& tile, int warp, const OperandStrip<E>& operands) {
-  for_each_block(
-      [&](int b) { store_matrices<false>(tile.data + tile.template matrix_offset<false>(warp, b), operands[b].pair); });
+  for_each_block([&](int b) { store_block(tile, warp, b, operands[b]); });
 }
 
 /// Writes block (`row`, `column`) from its transpose.
@@ -99,9 +103,7 @@ DELTARELAY_DEVICE void store_columns(Tile<E>& tile, int warp, const Strip& strip
 
 template <class E>
 DELTARELAY_DEVICE void store_rows(Tile<E>& tile, int warp, const Strip& strip) {
-  OperandStrip<E> operands;
-  round_strip(operands, strip);
-  store_rows(tile, warp, operands);
+  for_each_block([&](int b) { store_block(tile, warp, b, round_to<E>(strip[b])); });
 }
 
 }  // namespace deltarelay::cuda::hopper

@@ -3,8 +3,9 @@
 #pragma once
 
 #include "cuda/device/launch.cuh"
+#include "cuda/hopper/producer_gdn.cuh"
+#include "cuda/hopper/producer_kda.cuh"
 #include "cuda/hopper/scan_movers.cuh"
-#include "cuda/hopper/scan_producer.cuh"
 
 namespace deltarelay::cuda::hopper {
 
@@ -21,11 +22,7 @@ struct Turn : ScanContext<Config> {
   [[nodiscard]] DELTARELAY_DEVICE auto& scalars() const { return memory.scalars[number % 2]; }
   [[nodiscard]] DELTARELAY_DEVICE TilePair<E>& rounded_state() const { return memory.states[role.group]; }
   [[nodiscard]] DELTARELAY_DEVICE const auto& ticket() const { return memory.ticket(number); }
-  /// Waits for the ticket, and returns whether there is such a turn.
-  [[nodiscard]] DELTARELAY_DEVICE bool exists() const {
-    memory.ticket_ready.wait(number);
-    return ticket().step.chunk.length != 0;
-  }
+  [[nodiscard]] DELTARELAY_DEVICE bool exists() const { return memory.has_turn(number); }
   [[nodiscard]] DELTARELAY_DEVICE int first_row() const { return role.index() * kBlock; }
   DELTARELAY_DEVICE void wait_until_prepared() const { memory.prepared.wait(number); }
   DELTARELAY_DEVICE void wait_for_values() const { memory.values_loaded.wait(number); }
@@ -45,10 +42,14 @@ struct Turn : ScanContext<Config> {
     add_product(c, plain(a[1]), transposed(tiles[1]));
   }
 
-  /// Makes `operands` the left side of the next product: as they are, or in a summary through shared memory.
-  DELTARELAY_DEVICE decltype(auto) left_side(OperandStrip<E>& operands) const {
+  /// Makes strip diag(factors), rounded, the left side of the next product: in `operands`, or in a summary in a tile.
+  DELTARELAY_DEVICE decltype(auto) left_side(OperandStrip<E>& operands, const Strip& strip,
+                                             const float* factors = nullptr) const {
+    for_each_block([&](int b) {
+      operands[b] = round_to<E>(factors == nullptr ? strip[b] : strip[b] * column_values(factors + b * kBlock));
+      if constexpr (Config::kSummary) store_block(memory.operands[role.group], role.warp, b, operands[b]);
+    });
     if constexpr (Config::kSummary) {
-      store_rows(memory.operands[role.group], role.warp, operands);
       fence_shared_for_async();
       role.sync();
       return plain(memory.operands[role.group]);
@@ -58,9 +59,14 @@ struct Turn : ScanContext<Config> {
     }
   }
 
-  /// Starts c += operands tiles.
-  DELTARELAY_DEVICE void start_update(State& c, OperandStrip<E>& operands, const TilePair<E>& tiles) const {
-    const auto& left = left_side(operands);
+  /// Block b of the last left side.
+  [[nodiscard]] DELTARELAY_DEVICE Block left_block(const OperandStrip<E>& operands, int b) const {
+    return widen(Config::kSummary ? memory.operands[role.group].load(role.warp, b) : operands[b]);
+  }
+
+  /// Starts c += left tiles.
+  template <class Left>
+  DELTARELAY_DEVICE static void start_update(State& c, const Left& left, const TilePair<E>& tiles) {
     begin(c.strips[0], c.strips[1]);
     add_product(c.strips[0], left, plain(tiles[0]));
     add_product(c.strips[1], left, plain(tiles[1]));
@@ -97,17 +103,23 @@ struct SummaryConsumer {
     const SummaryPlace place =
         summary_place(turn.arguments.summaries, turn.problem, piece, turn.range_index(), turn.head());
     store_summary(offset, place.offset, turn.first_row(), 1 / kTransitionScale);
-    // Nobody reads a transition that is marked as faded, except to hand it to the caller.
-    if (!faded || turn.arguments.summaries.whole_documents)
+    // Nobody reads a transition that is marked as faded.
+    if (!faded || place.faded == nullptr)
       store_summary(transition, place.transition, turn.first_row(), faded ? 0 : 1 / kTransitionScale);
     if (place.faded != nullptr && turn.role.leads()) place.faded[turn.role.group] = faded ? 1 : 0;
+  }
+
+  /// A warp's rows count as small at an eighth of the identity's.
+  DELTARELAY_DEVICE static Transition measure(const Summaries& summaries, float squared_norm) {
+    if (has_faded(summaries, squared_norm, kHeadDim)) return Transition::faded;
+    return squared_norm < kBlock * kTransitionScale * kTransitionScale / 64 ? Transition::small : Transition::large;
   }
 
   DELTARELAY_DEVICE static void run(Turn<Config> turn) {
     const Summaries& summaries = turn.arguments.summaries;
     State transition;
     State offset;
-    if (summaries.whole_documents) {
+    if (summaries.whole_documents && summaries.only_document < 0) {
       for_each_empty_document(turn.problem.schedule, turn.range_index(), [&](const Piece& piece) {
         start(turn, transition, offset);
         store(turn, piece, false, transition, offset);
@@ -117,13 +129,13 @@ struct SummaryConsumer {
       start(turn, transition, offset);
       for (;; ++turn.number) {
         Step::run(turn, transition, offset);
-        const bool small = has_faded(summaries, transition.squared_norm(), kHeadDim);
-        if (lane_index() == 0) turn.memory.faded[turn.number % 3][turn.role.index()] = small ? 1 : 0;
+        const Transition size = measure(summaries, transition.squared_norm());
+        if (lane_index() == 0) turn.memory.transitions[turn.number % 3][turn.role.index()] = size;
         if (turn.ticket().step.last) break;
         turn.release();
       }
       const Piece piece = turn.ticket().step.piece();
-      const bool faded = turn.ticket().faded;
+      const bool faded = turn.ticket().transition == Transition::faded;
       turn.release();
       store(turn, piece, faded, transition, offset);
     }
@@ -144,7 +156,10 @@ __global__ void __launch_bounds__(kScanThreads, 1) scan_kernel(const __grid_cons
   const Problem& problem = arguments.problem;
   const ScanContext<Config> context{arguments, problem, shared_memory<ScanMemory<Config>>(), Role::of_this_warp()};
 
-  if (thread_index() == 0) context.memory.initialize_barriers();
+  if (thread_index() == 0) {
+    context.memory.head = block_index() % problem.value_heads;
+    context.memory.initialize_barriers();
+  }
   if (!Config::kSummary) zero_padding(problem.schedule, arguments.output.tensor);
   __syncthreads();
   if (context.role.group == 3) {
@@ -158,7 +173,11 @@ __global__ void __launch_bounds__(kScanThreads, 1) scan_kernel(const __grid_cons
     }
   } else if (context.role.group == 2) {
     set_registers<Config::kProducerRegisters>();
-    produce(context);
+    if constexpr (Config::kPerChannel) {
+      produce_channel_decay(context);
+    } else {
+      produce_head_decay(context);
+    }
   } else {
     set_registers<Config::kConsumerRegisters>();
     Consumer::run({context});

@@ -4,7 +4,7 @@
 
 #include "cuda/delta_rule/channel_decay.cuh"
 #include "cuda/delta_rule/inversion.cuh"
-#include "cuda/hopper/transfers.cuh"
+#include "cuda/hopper/channel_tiles.cuh"
 
 namespace deltarelay::cuda::hopper {
 
@@ -15,14 +15,13 @@ struct ScanConfig {
   static constexpr bool kSummary = kScanKind != ScanKind::outputs;
   static constexpr bool kQueries = kScanKind != ScanKind::state_summary;
   static constexpr bool kLoadsTriangles = kScanKind == ScanKind::saved_gradient_summary;
-  /// How many blocks of channels KDA's producer has the registers for.
-  static constexpr int kStepBlocks = kSummary && !kLoadsTriangles ? 1 : 2;
+
   /// The order of the chunks. A summary runs against the flow that it describes.
   static constexpr Flow kFlow = kQueries ? Flow::forward : Flow::backward;
   using Pieces = std::conditional_t<kSummary, SummaryPieces, AllPieces<kFlow>>;
 
   // The four warpgroups share 512 registers for each thread. Products cannot use the first 24.
-  static constexpr int kConsumerRegisters = kPerChannel && !kSummary ? 144 : 192;
+  static constexpr int kConsumerRegisters = kPerChannel && !kSummary ? 160 : 192;
   static constexpr int kMoverRegisters = kPerChannel && !kSummary ? 32 : 24;
   static constexpr int kProducerRegisters = 512 - 2 * kConsumerRegisters - kMoverRegisters;
 
@@ -37,15 +36,15 @@ struct ScanConfig {
 
 inline constexpr int kConsumerWarps = 8;
 
+/// How far a summary's transition has shrunk.
+enum class Transition : uint8_t { large, small, faded };
+
 /// What a turn is about.
-template <bool kPerChannel>
-struct alignas(16) Ticket {
-  float beta[kChunk];
-  float log2_decay[kPerChannel ? 1 : kChunk];  ///< GDN's G.
-  uint16_t* saved_state;                       ///< Null where the entry state is not saved.
+struct Ticket {
+  uint16_t* saved_state;  ///< Null where the entry state is not saved.
   PieceStep step;
-  int piece_step;  ///< How many turns of the piece came before.
-  bool faded;      ///< The piece ends because the rest of it no longer matters.
+  int piece_step;         ///< How many turns of the piece came before.
+  Transition transition;  ///< In a summary, as it was some turns ago. A faded one ends the piece.
 };
 
 /// A barrier for each of `kSlots` turns in flight.
@@ -77,9 +76,14 @@ struct StageScalars {
   float decay[kPerChannel ? kHeadDim : 1];  ///< Over the chunk.
 };
 
-struct alignas(16) Norms {
-  float query[kChunk];
-  float key[kChunk];
+/// What the producer knows of each token.
+template <bool kPerChannel>
+struct alignas(16) TokenScalars {
+  float beta[kChunk];
+  float query_norm[kChunk];
+  float key_norm[kChunk];
+  float log2_decay[kPerChannel ? 1 : kChunk];  ///< GDN's G.
+  float leaving[kPerChannel ? 1 : kChunk];     ///< The key's norm, and GDN's decay to the end of the block.
 };
 
 template <class Config>
@@ -99,13 +103,15 @@ struct ScanMemory {
   };
   union {
     InversionScratch scratch;
-    StepExchange<E> exchanges[2 * Config::kStepBlocks];
+    ChannelExchange channel_exchange;
+    StepExchange<E> exchanges[2];
   };
   StageScalars<Config::kPerChannel> scalars[2];
-  Ticket<Config::kPerChannel> tickets[kTickets];
-  Norms norm_slots[Config::kPerChannel ? 1 : 3];
+  Ticket tickets[kTickets];
+  TokenScalars<Config::kPerChannel> token_slots[kKeySlots];
   alignas(16) float bias[Config::kPerChannel ? kHeadDim : 1];
-  uint8_t faded[3][kConsumerWarps];  ///< What each warp of a summary found after a turn.
+  Transition transitions[3][kConsumerWarps];  ///< What each warp of a summary found after a turn.
+  int head;
   TurnBarrier<kTickets> ticket_ready;
   TurnBarrier<3> keys_loaded;
   TurnBarrier<3> keys_ready;
@@ -119,8 +125,18 @@ struct ScanMemory {
   DELTARELAY_DEVICE TilePair<E>& exit_keys(unsigned turn) {
     return Config::kPerChannel ? key_tiles[4 + turn % 2] : keys(turn);
   }
-  DELTARELAY_DEVICE Norms& norms(unsigned turn) { return norm_slots[Config::kPerChannel ? 0 : turn % 3]; }
+  DELTARELAY_DEVICE auto& tokens(unsigned turn) { return token_slots[turn % kKeySlots]; }
   DELTARELAY_DEVICE auto& ticket(unsigned turn) { return tickets[turn % kTickets]; }
+
+  /// Waits for the ticket, and returns whether there is such a turn.
+  DELTARELAY_DEVICE bool has_turn(unsigned turn) {
+    ticket_ready.wait(turn);
+    return ticket(turn).step.chunk.length != 0;
+  }
+  /// For q and k alone. A whole chunk has no tail to be cleared.
+  DELTARELAY_DEVICE void wait_for_keys(unsigned turn) {
+    (ticket(turn).step.chunk.length < kChunk ? keys_ready : keys_loaded).wait(turn);
+  }
 
   DELTARELAY_DEVICE void initialize_barriers() {
     ticket_ready.initialize(1);
@@ -142,7 +158,7 @@ struct ScanContext {
   ScanMemory<Config>& memory;
   Role role;
 
-  [[nodiscard]] DELTARELAY_DEVICE int head() const { return opaque(block_index()) % problem.value_heads; }
+  [[nodiscard]] DELTARELAY_DEVICE int head() const { return memory.head; }
   [[nodiscard]] DELTARELAY_DEVICE int range_index() const { return opaque(block_index()) / problem.value_heads; }
   [[nodiscard]] DELTARELAY_DEVICE bool saving() const { return !Config::kSummary && arguments.saved.tokens != nullptr; }
 };
@@ -151,16 +167,31 @@ struct ScanContext {
 template <class Config>
 DELTARELAY_DEVICE void publish_scales(const ScanContext<Config>& context, unsigned turn, int token) {
   ScanMemory<Config>& memory = context.memory;
-  const auto& ticket = memory.ticket(turn);
+  const auto& tokens = memory.tokens(turn);
   auto& scalars = memory.scalars[turn % 2];
-  const SavedToken own = {.beta = ticket.beta[token],
-                          .query_norm = Config::kQueries ? memory.norms(turn).query[token] : 0,
-                          .key_norm = memory.norms(turn).key[token],
-                          .log2_decay = Config::kPerChannel ? 0 : ticket.log2_decay[token]};
+  const SavedToken own = {.beta = tokens.beta[token],
+                          .query_norm = Config::kQueries ? tokens.query_norm[token] : 0,
+                          .key_norm = tokens.key_norm[token],
+                          .log2_decay = Config::kPerChannel ? 0 : tokens.log2_decay[token]};
   set_scales<Config::kPerChannel>(scalars.scales, token, own, context.problem.scale,
-                                  ticket.log2_decay[Config::kPerChannel ? 0 : kChunk - 1]);
+                                  tokens.log2_decay[Config::kPerChannel ? 0 : kChunk - 1]);
   if (!Config::kPerChannel && token == kChunk - 1) scalars.decay[0] = exp2_approx(own.log2_decay);
   if (!Config::kSummary) memory.saved_tokens[turn % 2][token] = own;
+}
+
+/// The producer's last step. The first two warps have the least of the triangles to do, so they take the scales.
+template <class Config>
+DELTARELAY_DEVICE void hand_over(const ScanContext<Config>& context, int turn) {
+  ScanMemory<Config>& memory = context.memory;
+  if (context.role.warp < 2) publish_scales(context, turn, thread_index() % kChunk);
+  if (const int length = memory.ticket(turn).step.chunk.length; length < kChunk) {
+    memory.values_loaded.wait(turn);
+    for (auto& tile : memory.stages[turn % 2].values) clear_tail(tile, length);
+    if (Config::kLoadsTriangles) clear_tail(memory.stages[turn % 2].inverse, length);
+    if (Config::kLoadsTriangles) clear_tail(memory.stages[turn % 2].scores, length);
+  }
+  fence_shared_for_async();
+  arrive_as_warp(memory.prepared[turn]);
 }
 
 }  // namespace deltarelay::cuda::hopper

@@ -9,7 +9,7 @@ namespace deltarelay::cuda::hopper {
 /// Each token's beta, and GDN's G.
 template <class Config>
 DELTARELAY_DEVICE void write_token_scalars(const ScanContext<Config>& context, const Chunk& chunk, int head,
-                                           Ticket<Config::kPerChannel>& ticket) {
+                                           TokenScalars<Config::kPerChannel>& tokens) {
   const Problem& problem = context.problem;
   const int token = 2 * lane_index();
   uint32_t beta[2];
@@ -21,7 +21,7 @@ DELTARELAY_DEVICE void write_token_scalars(const ScanContext<Config>& context, c
   }
   DELTARELAY_UNROLL
   for (int i = 0; i < 2; ++i) {
-    ticket.beta[token + i] =
+    tokens.beta[token + i] =
         token + i < chunk.length ? activate_beta(problem, widen_bits(beta[i], problem.beta.dtype)) : 0;
   }
   if constexpr (!Config::kPerChannel) {
@@ -30,12 +30,12 @@ DELTARELAY_DEVICE void write_token_scalars(const ScanContext<Config>& context, c
     float x[2] = {widen_bits(g[0], problem.g.dtype) + bias, widen_bits(g[1], problem.g.dtype) + bias};
     float sums[2];
     cumulative_log2_decay(sums, x, gate, chunk.length);
-    *reinterpret_cast<float2*>(ticket.log2_decay + token) = {sums[0], sums[1]};
+    *reinterpret_cast<float2*>(tokens.log2_decay + token) = {sums[0], sums[1]};
   }
 }
 
 DELTARELAY_DEVICE void prefetch_scalars(const TokenTensor& tensor, const Chunk& chunk, int head) {
-  const int bytes = element_bytes(tensor.dtype);
+  const int bytes = float_bytes(tensor.dtype);
   const char* first = static_cast<const char*>(tensor.data) + offset_of(tensor, chunk, head) * bytes;
   DELTARELAY_UNROLL
   for (int token = 0; token < kChunk; token += kWarp) {
@@ -65,8 +65,12 @@ DELTARELAY_DEVICE bool issue_ticket(const ScanContext<Config>& context, const Pi
 
   constexpr int kLag = ScanMemory<Config>::kKeySlots;
   memory.consumed.wait(turn - kLag);
-  const bool faded = Config::kSummary && step >= kLag &&
-                     __ballot_sync(kAllLanes, memory.faded[(turn - kLag) % 3][lane_index() % kConsumerWarps] == 0) == 0;
+  const auto everywhere = [&](Transition least) {
+    return Config::kSummary && step >= kLag &&
+           __ballot_sync(kAllLanes, memory.transitions[(turn - kLag) % 3][lane_index() % kConsumerWarps] < least) == 0;
+  };
+  const bool small = everywhere(Transition::small);
+  const bool faded = everywhere(Transition::faded);
   if (lane_index() == 0) {
     PhaseBarrier& loaded = memory.keys_loaded[turn];
     loaded.arrive_expecting((Config::kQueries ? 4 : 2) * kTileBytes);
@@ -76,7 +80,7 @@ DELTARELAY_DEVICE bool issue_ticket(const ScanContext<Config>& context, const Pi
     ticket.step = {piece, step, Config::kFlow};
     ticket.step.last |= faded;
     ticket.piece_step = step;
-    ticket.faded = faded;
+    ticket.transition = faded ? Transition::faded : small ? Transition::small : Transition::large;
     ticket.saved_state = context.saving() && !chunk.starts_document
                              ? saved_state(arguments.saved, context.problem, chunk, head)
                              : nullptr;
@@ -125,14 +129,13 @@ DELTARELAY_DEVICE void store_stage(const ScanContext<Config>& context, const Chu
 /// Empties each stage when it has been consumed, and loads the values of its next turn.
 template <class Config>
 DELTARELAY_DEVICE void move_values(const ScanContext<Config>& context) {
-  const int head = context.head();
   ScanMemory<Config>& memory = context.memory;
   // Turns from `end` on do not exist.
   for (int turn = 0, end = -1; end < 0 || turn < end + 2; ++turn) {
     if (turn >= 2) {
       const Chunk chunk = memory.ticket(turn - 2).step.chunk;
       memory.consumed.wait(turn - 2);
-      if constexpr (!Config::kSummary) store_stage(context, chunk, head, turn - 2);
+      if constexpr (!Config::kSummary) store_stage(context, chunk, context.head(), turn - 2);
       arrive_as_warp(memory.stage_free[turn - 2]);
     }
     if (end >= 0) continue;
@@ -145,10 +148,11 @@ DELTARELAY_DEVICE void move_values(const ScanContext<Config>& context) {
       memory.values_loaded[turn].arrive_expecting(2 * kTileBytes + 2 * triangle_bytes);
       for (int which = 0; Config::kLoadsTriangles && which < 2; ++which) {
         load_bytes_async(which == 0 ? &memory.stages[turn % 2].inverse : &memory.stages[turn % 2].scores,
-                         saved_triangle(context.arguments.saved, context.problem, chunk, head, which), triangle_bytes,
-                         memory.values_loaded[turn]);
+                         saved_triangle(context.arguments.saved, context.problem, chunk, context.head(), which),
+                         triangle_bytes, memory.values_loaded[turn]);
       }
-      load_pair(memory.stages[turn % 2].values, context.arguments.values, chunk, head, memory.values_loaded[turn]);
+      load_pair(memory.stages[turn % 2].values, context.arguments.values, chunk, context.head(),
+                memory.values_loaded[turn]);
     }
     __syncwarp();
   }
@@ -181,7 +185,7 @@ DELTARELAY_DEVICE void receive_keys(const ScanContext<Config>& context) {
     const int length = memory.ticket(turn).step.chunk.length;
     if (length == 0) return;
     if (context.role.warp == 0)
-      write_token_scalars(context, memory.ticket(turn).step.chunk, context.head(), memory.ticket(turn));
+      write_token_scalars(context, memory.ticket(turn).step.chunk, context.head(), memory.tokens(turn));
     memory.keys_loaded.wait(turn);
     if (length < kChunk) {
       DELTARELAY_NO_UNROLL
@@ -193,7 +197,7 @@ DELTARELAY_DEVICE void receive_keys(const ScanContext<Config>& context) {
     }
     if constexpr (!Config::kPerChannel && Config::kQueries) {
       const bool wanted = context.problem.normalize_qk && token < length;
-      memory.norms(turn).query[token] =
+      memory.tokens(turn).query_norm[token] =
           wanted ? norm_factor(context.problem, sum_of_squares(memory.queries(turn), token)) : 1;
     }
     arrive_as_warp(memory.keys_ready[turn]);

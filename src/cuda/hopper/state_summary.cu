@@ -10,80 +10,88 @@ struct StateSummaryStep {
 
   static constexpr int kSplitSteps = 4;
 
-  /// Runs `product(left)` on strip diag(factors) as it is rounded and, with `split`, on what that left out.
-  template <class Product>
-  DELTARELAY_DEVICE static void multiply(const Turn<Config>& turn, const Strip& strip, const float* factors, bool split,
-                                         Product product) {
-    Tile<E>(&parts)[2] = turn.rounded_state();
-    for_each_block([&](int b) {
-      const Block scaled = factors == nullptr ? strip[b] : strip[b] * column_values(factors + b * kBlock);
-      const Operand<E> rounded = round_to<E>(scaled);
-      const int offset = Tile<E>::template matrix_offset<false>(turn.role.warp, b);
-      store_matrices<false>(parts[0].data + offset, rounded.pair);
-      if (split) store_matrices<false>(parts[1].data + offset, round_to<E>(scaled - widen(rounded)).pair);
-    });
-    fence_shared_for_async();
-    turn.role.sync();
-    DELTARELAY_NO_UNROLL
-    for (int part = 0; part < (split ? 2 : 1); ++part) product(plain(parts[part]));
+  /// Writes a block as it is rounded or, as the second `part`, what that leaves out.
+  DELTARELAY_DEVICE static void store_part(Tile<E>& tile, int warp, int b, const Block& block, int part) {
+    Operand<E> rounded = round_to<E>(block);
+    if (part == 1) rounded = round_to<E>(block - widen(rounded));
+    store_block(tile, warp, b, rounded);
   }
 
-  DELTARELAY_DEVICE static void run(const Turn<Config>& turn, State& transition, State& offset) {
-    const TokenScales& scales = turn.scalars().scales;
+  /// dU = Ke M^T, and M^T = diag(gamma) M^T. The rounding of a small M no longer matters beside what S holds by then.
+  DELTARELAY_DEVICE static void exit_gradient(Strip& gradient, const Turn<Config>& turn, State& transition) {
     const TilePair<E>& exit_keys = turn.memory.exit_keys(turn.number);
-    TilePair<E>& rounded = turn.rounded_state();
     TilePair<E>& remainder = turn.memory.queries(turn.role.group);  // this kernel reads no queries
-    OperandStrip<E> operands;
-
-    // dU = Ke M^T
-    DELTARELAY_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      round_strip(operands, transition.strips[half]);
-      store_rows(rounded[half], turn.role.warp, operands);
-      if constexpr (kSplitsGradient<E>) {
-        round_remainder(operands, transition.strips[half], operands);
-        store_rows(remainder[half], turn.role.warp, operands);
-      }
-    }
+    const auto store = [&](TilePair<E>& tiles, int part) {
+      transition.visit([&](const Block& block, int column) {
+        store_part(tiles[column / kTile], turn.role.warp, column % kTile / kBlock, block, part);
+      });
+    };
+    store(turn.rounded_state(), 0);
+    const bool split = kSplitsGradient<E> && turn.exists() && turn.ticket().transition == Transition::large;
+    if (split) store(remainder, 1);
     fence_shared_for_async();
     turn.wait_until_prepared();
     turn.decay(transition);
     turn.role.sync();
-    Strip gradient;
     begin(transition.strips[0], transition.strips[1]);
-    turn.set_times_transpose(gradient, rounded, exit_keys);
-    if constexpr (kSplitsGradient<E>) {
-      add_product(gradient, plain(remainder[0]), transposed(exit_keys[0]));
-      add_product(gradient, plain(remainder[1]), transposed(exit_keys[1]));
-    }
+    turn.set_times_transpose(gradient, turn.rounded_state(), exit_keys);
     commit_products();
     finish(gradient);
-    scale_columns(gradient, scales.write);
-
-    // dV = diag(beta) T^T dU. M^T can lose only K directions, so dV is large, and worth splitting, in a few chunks
-    // only.
-    const bool split = kSplitsGradient<E> && turn.ticket().piece_step < kSplitSteps;
-    multiply(turn, gradient, scales.beta, split, [&](auto left) {
+    if (split) {
       begin(gradient);
-      add_product(gradient, left, plain(turn.stage().inverse));
+      add_product(gradient, plain(remainder[0]), transposed(exit_keys[0]));
+      add_product(gradient, plain(remainder[1]), transposed(exit_keys[1]));
       commit_products();
       finish(gradient);
+    }
+  }
+
+  DELTARELAY_DEVICE static void run(const Turn<Config>& turn, State& transition, State& offset) {
+    const TokenScales& scales = turn.scalars().scales;
+    TilePair<E>& left = turn.rounded_state();
+    const int warp = turn.role.warp;
+    Strip gradient;
+    exit_gradient(gradient, turn, transition);
+
+    // dV = diag(beta) T^T dU. M^T can lose only K directions, so dV is large, and worth splitting, in a few chunks only.
+    const int parts = kSplitsGradient<E> && turn.ticket().piece_step < kSplitSteps ? 2 : 1;
+    for_each_block([&](int b) {
+      gradient[b] = gradient[b] * column_values(scales.write + b * kBlock);
+      const Block weighted = gradient[b] * column_values(scales.beta + b * kBlock);
+      store_part(left[0], warp, b, weighted, 0);
+      if (parts == 2) store_part(left[1], warp, b, weighted, 1);
     });
+    fence_shared_for_async();
+    turn.role.sync();
+    DELTARELAY_NO_UNROLL
+    for (int part = 0; part < parts; ++part) {
+      begin(gradient);
+      add_product(gradient, plain(left[part]), plain(turn.stage().inverse));
+      commit_products();
+      finish(gradient);
+    }
     scale_columns(gradient, scales.beta);
 
     // S += dV^T V;  M^T = diag(gamma) M^T - K+^T dV
-    const auto adding_to = [](State& sum, const TilePair<E>& right) {
-      return [&](auto left) {
-        begin(sum.strips[0], sum.strips[1]);
-        add_product(sum.strips[0], left, plain(right[0]));
-        add_product(sum.strips[1], left, plain(right[1]));
-        commit_products();
-        finish(sum.strips[0], sum.strips[1]);
-      };
-    };
     turn.wait_for_values();
-    multiply(turn, gradient, nullptr, split, adding_to(offset, turn.stage().values));
-    multiply(turn, gradient, scales.read, split, adding_to(transition, turn.memory.keys(turn.number)));
+    const auto update = [&](int part) {
+      for_each_block([&](int b) {
+        store_part(left[0], warp, b, gradient[b], part);
+        store_part(left[1], warp, b, gradient[b] * column_values(scales.read + b * kBlock), part);
+      });
+      fence_shared_for_async();
+      turn.role.sync();
+      begin(offset.strips[0], offset.strips[1], transition.strips[0], transition.strips[1]);
+      DELTARELAY_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        add_product(offset.strips[half], plain(left[0]), plain(turn.stage().values[half]));
+        add_product(transition.strips[half], plain(left[1]), plain(turn.memory.keys(turn.number)[half]));
+      }
+      commit_products();
+      finish(offset.strips[0], offset.strips[1], transition.strips[0], transition.strips[1]);
+    };
+    if (parts == 2) update(1);
+    update(0);
   }
 };
 

@@ -27,6 +27,9 @@ struct Role {
   [[nodiscard]] DELTARELAY_DEVICE int index() const { return 4 * group + warp; }
   [[nodiscard]] DELTARELAY_DEVICE bool leads() const { return warp == 0 && lane_index() == 0; }
   DELTARELAY_DEVICE void sync() const { sync_barrier(1 + group, kWarpgroup); }
+  [[nodiscard]] DELTARELAY_DEVICE bool sync_all(bool vote) const {
+    return sync_barrier_all(1 + group, kWarpgroup, vote);
+  }
 };
 
 /// One arrival for the whole warp, after all that its lanes have done.
@@ -53,7 +56,7 @@ DELTARELAY_DEVICE void prefetch_pair(const TensorMap& map, const Chunk& chunk, i
 
 /// KDA's g, whose map counts 16 bits as a column.
 DELTARELAY_DEVICE void prefetch_gates(const TensorMap& map, DType dtype, const Chunk& chunk, int head) {
-  for (int tile = 0; tile < element_bytes(dtype); ++tile) prefetch_tile(map, coordinates(chunk, head, tile));
+  for (int tile = 0; tile < float_bytes(dtype); ++tile) prefetch_tile(map, coordinates(chunk, head, tile));
 }
 
 /// The copy engine brings whole tiles, and so the next document's rows after a short chunk. `kThreads` neighbours call

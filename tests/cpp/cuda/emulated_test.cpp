@@ -55,6 +55,30 @@ TEST_P(RangeTest, CutsFallAnywhereInPackedDocuments) {
                            .summaries = true});
 }
 
+TEST_P(RangeTest, UncutDocumentsShareRanges) {
+  expect_both_rules_match({.lengths = {70, 0, 300, 1, 64, 0},
+                           .padding_before = 65,
+                           .dtype = DType::bfloat16,
+                           .batch_invariant = true,
+                           .summaries = true});
+}
+
+TEST_P(RangeTest, ASummaryServesThePassAfterIt) {
+  if (GetParam().name != std::string("fastest")) GTEST_SKIP() << "only the Hopper kernels share summaries";
+  for (const std::int64_t document : {0, 2}) {
+    expect_both_rules_match({.lengths = {document == 0 ? 650 : 20, 90, document == 0 ? 20 : 650},
+                             .dtype = DType::bfloat16,
+                             .summaries = true,
+                             .shared_document = document});
+  }
+  expect_both_rules_match({.lengths = {760, 20},
+                           .regime = Regime::steep,
+                           .dtype = DType::bfloat16,
+                           .allow_fade = true,
+                           .summaries = true,
+                           .shared_document = 1});
+}
+
 TEST_P(RangeTest, Float32OverSeveralRanges) {
   expect_both_rules_match({.lengths = {1000}, .key_dim = 80, .value_dim = 24, .summaries = true});
 }

@@ -57,6 +57,7 @@ struct Case {
   bool dt_bias = true;  ///< With a gate activation.
   float beta_sigmoid_scale = 0;
   bool allow_fade = false;
+  bool batch_invariant = false;
 
   bool initial_state = true;  ///< And its gradient.
   bool final_state = true;    ///< And its gradient.
@@ -67,6 +68,8 @@ struct Case {
   bool backward = true;
   bool summaries = false;
   bool transition = true;  ///< With the summaries.
+  /// With the summaries: they are of this document alone, and each is shared with the pass that follows it.
+  std::optional<std::int64_t> shared_document;
   int threads = 0;
   unsigned seed = 0;
 

@@ -61,6 +61,7 @@ DeltaRuleProblem Call::make_problem(const Inputs& inputs) {
       .lower_bound = test.gate == GateActivation::bounded ? test.lower_bound : 0,
       .beta_sigmoid_scale = test.beta_sigmoid_scale,
       .allow_fade = test.allow_fade,
+      .batch_invariant = test.batch_invariant,
   };
   if (test.packed) {
     const std::vector<std::int64_t> boundaries = test.boundaries();
@@ -102,7 +103,8 @@ void Call::add_backward(const Inputs& inputs) {
 
 void Call::add_summaries() {
   const auto add = [&](const char* name, int columns) {
-    return add_result(name, DType::float32, {test_.documents(), test_.value_heads, test_.key_dim, columns},
+    return add_result(name, DType::float32,
+                      {test_.shared_document ? 1 : test_.documents(), test_.value_heads, test_.key_dim, columns},
                       test_.state_layout);
   };
   state_summary.problem = forward.problem;
@@ -113,6 +115,11 @@ void Call::add_summaries() {
   gradient_summary.problem.v = {};
   gradient_summary.grad_output = backward.grad_output;
   gradient_summary.gradient = add("summary_gradient", test_.value_dim);
+  if (!test_.shared_document) return;
+  const Buffer ranges =
+      range_summaries_.emplace(backend_, backend_.delta_rule->range_summary_bytes(forward.problem)).buffer();
+  forward.range_summaries = backward.range_summaries = ranges;
+  state_summary.shared = gradient_summary.shared = {*test_.shared_document, ranges, forward.saved};
 }
 
 template <class Params>
@@ -125,20 +132,17 @@ void Call::launch(const Params& params) const {
   backend_.synchronize();
   memory.check_guards();
   if (saved_) saved_->check_guards();
+  if (range_summaries_) range_summaries_->check_guards();
 }
 
 void Call::run_forward() const { launch(forward); }
 void Call::run_backward() const { launch(backward); }
 
-void Call::run_summaries() const {
-  launch(state_summary);
-  launch(gradient_summary);
-}
-
 Results Call::run() const {
+  if (test_.summaries) launch(state_summary);
   run_forward();
+  if (test_.summaries) launch(gradient_summary);
   if (test_.backward) run_backward();
-  if (test_.summaries) run_summaries();
   return results();
 }
 
@@ -150,7 +154,12 @@ Results Call::results() const {
 
 Errors run_case(const Backend& backend, const Case& test, const Inputs& inputs) {
   const Results got = Call(backend, test, inputs).run();
-  const Results want = reference(test, inputs);
+  Results want = reference(test, inputs);
+  for (auto& [name, values] : want) {
+    if (!test.shared_document || !name.starts_with("summary")) continue;
+    const std::int64_t row = std::ssize(values) / test.documents();
+    values = Values(values.begin() + *test.shared_document * row, values.begin() + (*test.shared_document + 1) * row);
+  }
   Errors errors = compare(got, want);
   if (!backend.sixteen_bit_operands || test.dtype == DType::float32) return errors;
   // A parameter's gradient is a few sums over all tokens. Their terms may cancel while their errors add up:

@@ -21,7 +21,7 @@ class Call {
   [[nodiscard]] Results run() const;
   void run_forward() const;
   void run_backward() const;
-  void run_summaries() const;
+
   /// Throws std::logic_error if a kernel wrote outside a result.
   [[nodiscard]] Results results() const;
 
@@ -44,6 +44,7 @@ class Call {
   std::vector<GuardedTensor> inputs_;
   std::map<std::string, GuardedTensor> results_;
   std::optional<GuardedBuffer> saved_;
+  std::optional<GuardedBuffer> range_summaries_;
 };
 
 /// The error of each result against the reference.

@@ -59,6 +59,11 @@ inline void wait_for_counter(const int* counter, int value) {
   emulator::wait_until([&] { return *counter >= value; });
 }
 
+inline uint32_t multiply_bfloat16(uint32_t a, uint32_t b) {
+  return pack_bfloat16(__uint_as_float(a << 16) * __uint_as_float(b << 16),
+                       __uint_as_float(a & 0xFFFF0000U) * __uint_as_float(b & 0xFFFF0000U));
+}
+
 template <bool kTranspose>
 void store_matrices(void* row, const uint32_t (&r)[4]) {
   move_matrices(const_cast<uint32_t*>(r), row, kTranspose, true);

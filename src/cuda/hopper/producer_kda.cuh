@@ -1,0 +1,183 @@
+// KDA's producer: the warpgroup that works out a chunk's decayed tiles, N and P, none of which depend on the state.
+#pragma once
+
+#include "cuda/hopper/scan_memory.cuh"
+
+namespace deltarelay::cuda::hopper {
+
+/// One thread's share of a block of KDA's g, which comes straight from the L2 cache, a block ahead. Every type and row
+/// takes the same four loads: with a choice among them, the assembler would wait for each at once.
+class GateReader {
+ public:
+  DELTARELAY_DEVICE GateReader(const TokenTensor& g, const Chunk& chunk, int head, int warp)
+      : dtype_(g.dtype), remaining_(chunk.length - warp * kBlock - block_row(0)) {
+    const int bytes = float_bytes(dtype_);
+    DELTARELAY_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int row = min(warp * kBlock + block_row(2 * half), chunk.length - 1);
+      rows_[half] =
+          static_cast<const char*>(g.data) + offset_of(g, chunk, head, row) * bytes + (block_column(0) * bytes & ~7);
+    }
+    request(0);
+  }
+
+  DELTARELAY_DEVICE void request(int step) {
+    const int octet_bytes = dtype_ == DType::float32 ? 32 : 16;
+    DELTARELAY_UNROLL
+    for (int p = 0; p < 4; ++p)
+      bits_.pair[p] = *reinterpret_cast<const float2*>(rows_[p % 2] + (2 * step + p / 2) * octet_bytes);
+  }
+
+  /// Of the step that was requested last.
+  [[nodiscard]] DELTARELAY_DEVICE Block log2_decay(const Gate& gate, const float* bias) const {
+    const auto widened = [&]<class G>(G) {
+      return make_block([&](int e) {
+        return unpack_pair<G>(__float_as_uint(lane_index() % 2 == 0 ? bits_.pair[e / 2].x : bits_.pair[e / 2].y),
+                              e % 2);
+      });
+    };
+    Block x = widen(bits_);
+    if (dtype_ == DType::float32 && !gate.active()) {
+      x = x * kLog2E;
+    } else {
+      if (dtype_ != DType::float32) x = dtype_ == DType::bfloat16 ? widened(Bfloat16{}) : widened(Float16{});
+      if (gate.active()) x = x + column_values(bias);
+      gate.to_log2_decay(x.x);
+    }
+    return make_block([&](int e) { return 8 * row_half(e) < remaining_ ? x[e] : 0.0F; });
+  }
+
+ private:
+  DType dtype_;
+  int remaining_;
+  const char* rows_[2];
+  Operand<float> bits_;
+};
+
+/// KDA's K+ K-^T and Q+ K-^T and its decayed tiles, for any decay.
+template <class Config>
+DELTARELAY_DEVICE void steep_channel_products(Strip& key_key, Strip& query_key, const ScanContext<Config>& context,
+                                              const Gate& gate, int turn) {
+  using E = typename Config::E;
+  constexpr int kBlocks = kHeadDim / kBlock;
+  ScanMemory<Config>& memory = context.memory;
+  const int warp = context.role.warp;
+
+  GateReader reader(context.problem.g, memory.ticket(turn).step.chunk, context.head(), warp);
+  ChannelDecayProducts<E, Config::kQueries> sums(warp);
+  DELTARELAY_NO_UNROLL
+  for (int b = 0; b < kBlocks; ++b) {
+    const int half = b / kTileBlocks;
+    const int column = b % kTileBlocks;
+    StepBlock<E> block = {};
+    if (Config::kQueries) block.q = memory.queries(turn)[half].load(warp, column);
+    block.k = memory.keys(turn)[half].load(warp, column);
+    block.log2_decay = reader.log2_decay(gate, memory.bias + b * kBlock);
+    reader.request(min(b + 1, kBlocks - 1));
+    StepExchange<E>& exchange = memory.exchanges[b % 2];
+    sums.add_step(block, exchange, [&] { context.role.sync(); });
+    if (Config::kQueries) store_block(memory.queries(turn)[half], warp, column, block.q);
+    store_block(memory.keys(turn)[half], warp, column, block.k);
+    store_block(memory.exit_keys(turn)[half], warp, column, block.exit_keys);
+    if (warp == 0) memory.scalars[turn % 2].decay[b * kBlock + lane_index() % kBlock] = sums.chunk_decay(exchange);
+  }
+  sums.finish(key_key, query_key);
+}
+
+/// KDA's K+ K-^T and Q+ K-^T, its decayed tiles, and the norms.
+template <class Config>
+DELTARELAY_DEVICE void channel_products(Strip& key_key, Strip& query_key, const ScanContext<Config>& context,
+                                        const Gate& gate, int turn) {
+  using E = typename Config::E;
+  ScanMemory<Config>& memory = context.memory;
+  ChannelExchange& exchange = memory.channel_exchange;
+  const Role role = context.role;
+  const Chunk& chunk = memory.ticket(turn).step.chunk;
+  // N and P are written after K- has been read.
+  const ChannelTiles<E> tiles{memory.queries(turn), memory.keys(turn), memory.exit_keys(turn),
+                              reinterpret_cast<TilePair<Bfloat16>&>(memory.stages[turn % 2].inverse)};
+
+  // Where the registers allow it, g is on its way during the sums.
+  constexpr bool kEarlyGates = !Config::kQueries || Config::kProducerRegisters > 128;
+  BlockGates gates;
+  if (kEarlyGates) gates.request(context.problem.g, chunk, context.head(), role.warp);
+  memory.wait_for_keys(turn);
+  const RowProducts rows = row_products<Config::kQueries>(tiles, role.warp);
+  role.sync();  // the exchange takes the place of the last inversion's scratch
+  const auto publish_norms = [&](const RowValues& squares, float* norms) {
+    visit_diagonal(squares,
+                   [&](int row, float x) { norms[role.warp * kBlock + row] = norm_factor(context.problem, x); });
+  };
+  if (Config::kQueries) publish_norms(rows.query_query, memory.tokens(turn).query_norm);
+  publish_norms(rows.key_key, memory.tokens(turn).key_norm);
+  if (!kEarlyGates) gates.request(context.problem.g, chunk, context.head(), role.warp);
+  gates.accumulate(context.problem.g.dtype, gate, memory.bias, chunk.length - role.warp * kBlock,
+                   Config::kLoadsTriangles);
+  exchange.totals[role.warp][lane_index()] = {gates.total(0), gates.total(1), gates.total(2), gates.total(3)};
+
+  if (role.sync_all(Config::kLoadsTriangles || gates.mild())) {
+    const BlockPlace place(exchange, role.warp);
+    if (role.warp == 0) {
+      DELTARELAY_UNROLL
+      for (int c = 0; c < BlockGates::kChannels; ++c) {
+        memory.scalars[turn % 2].decay[BlockGates::kChannels * lane_index() + c] = exp2_approx(place.end_of_chunk[c]);
+      }
+    }
+    if constexpr (Config::kLoadsTriangles) {
+      decay_to_ends(tiles, gates, place, role.warp);
+    } else {
+      place.publish_steps(exchange, role.warp);
+      memory.stage_free.wait(turn - 2);
+      decay_to_reference<Config::kQueries>(tiles, gates, place, role.warp);
+      role.sync();
+      multiply_pairs<Config::kQueries, (Config::kProducerRegisters > 128 ? 4 : 2)>(key_key, query_key, tiles, exchange,
+                                                                                   role.warp);
+      // Under fast decay the diagonal is most of the output, so it takes the unrounded product.
+      for_each_block([&](int b) {
+        if (Config::kQueries && b >= role.warp) query_key[b] = with_diagonal(query_key[b], rows.query_key);
+      });
+    }
+  } else if constexpr (!Config::kLoadsTriangles) {
+    steep_channel_products(key_key, query_key, context, gate, turn);
+  }
+  memory.keys_ready.wait(turn);
+  if constexpr (!Config::kLoadsTriangles) role.sync();
+}
+
+/// N and P from the products, into the stage.
+template <class Config>
+DELTARELAY_DEVICE void publish_triangles(const ScanContext<Config>& context, int turn, Strip& key_key,
+                                         Strip& query_key) {
+  ScanMemory<Config>& memory = context.memory;
+  const auto& tokens = memory.tokens(turn);
+  auto& stage = memory.stages[turn % 2];
+  const int warp = context.role.warp;
+  const float scale = context.problem.scale;
+  const RowValues query_factors =
+      Config::kQueries ? row_values(tokens.query_norm + warp * kBlock) * RowValues{scale, scale} : RowValues{};
+  scale_and_mask(key_key, query_key, warp, query_factors, row_values(tokens.key_norm + warp * kBlock),
+                 [&](int b) { return column_values(tokens.key_norm + b * kBlock); });
+  memory.stage_free.wait(turn - 2);
+  if constexpr (Config::kQueries) store_rows(stage.scores, warp, query_key);
+  invert<typename Config::E>(key_key, warp, tokens.beta, memory.scratch, [&] { context.role.sync(); });
+  store_rows(stage.inverse, warp, key_key);
+}
+
+template <class Config>
+DELTARELAY_DEVICE void produce_channel_decay(const ScanContext<Config>& context) {
+  ScanMemory<Config>& memory = context.memory;
+  const Gate gate(context.problem, context.head());
+  if (gate.active()) {
+    const int channel = thread_index() % kWarpgroup;
+    memory.bias[channel] = head_value(context.problem.dt_bias, context.head(), channel);
+  }
+  for (int turn = 0; memory.has_turn(turn); ++turn) {
+    Strip key_key;
+    Strip query_key = {};
+    channel_products(key_key, query_key, context, gate, turn);
+    if constexpr (!Config::kLoadsTriangles) publish_triangles(context, turn, key_key, query_key);
+    hand_over(context, turn);
+  }
+}
+
+}  // namespace deltarelay::cuda::hopper
