@@ -57,6 +57,8 @@ struct AttentionBackward {
   TensorView grad_q;
   TensorView grad_k;
   TensorView grad_v;
+  /// If false, a GPU may add in an order that varies from call to call, which is faster for long documents.
+  bool deterministic = true;
 };
 
 /// From the results of the same queries on two disjoint sets of keys, their result on the union.

@@ -50,11 +50,12 @@ nb::tuple forward(const nb::tuple& tensors, const nb::tuple& options) {
   return result;
 }
 
-nb::tuple backward(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& result,
-                   nb::handle grad_output) {
+nb::tuple backward(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& result, nb::handle grad_output,
+                   bool deterministic) {
   AttentionBackward call{.inputs = inputs_of(tensors, options),
                          .result = result_of(result, kOp),
-                         .grad_output = view_of(grad_output, kOp, "grad_output")};
+                         .grad_output = view_of(grad_output, kOp, "grad_output"),
+                         .deterministic = deterministic};
   const AttentionInputs& inputs = call.inputs;
   if (!inputs.q.present()) throw_type_error(kOp, "q", "a tensor", nb::none());
   const Allocator allocator(tensors[0]);
@@ -81,7 +82,7 @@ nb::tuple merge(const nb::tuple& first, const nb::tuple& second, bool wide) {
 
 void bind_attention(nb::module_& module) {
   module.def("attention_forward", &forward, "tensors"_a, "options"_a);
-  module.def("attention_backward", &backward, "tensors"_a, "options"_a, "result"_a, "grad_output"_a);
+  module.def("attention_backward", &backward, "tensors"_a, "options"_a, "result"_a, "grad_output"_a, "deterministic"_a);
   module.def("attention_merge", &merge, "first"_a, "second"_a, "wide"_a);
 }
 

@@ -135,7 +135,10 @@ def _forward(*arguments: Any) -> Result:
 
 def _backward(*arguments: Any) -> Result:
     tensors, options = arguments[:_TENSOR_COUNT], arguments[_TENSOR_COUNT:_ARGUMENT_COUNT]
-    return _native.attention_backward(tensors, options, arguments[_ARGUMENT_COUNT:-1], arguments[-1])
+    result, grad_output = arguments[_ARGUMENT_COUNT:-1], arguments[-1]
+    return _native.attention_backward(
+        tensors, options, result, grad_output, torch.are_deterministic_algorithms_enabled()
+    )
 
 
 def _merge(*arguments: Any) -> Result:

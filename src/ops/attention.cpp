@@ -74,8 +74,13 @@ class Attention {
         {grad_q, grad_k, grad_v},
         {q(), k(), v(), mask(), grad_output, {"output", output}, {"row_max", row_max}, {"row_sum", row_sum}});
     return [this, &call](Launcher& launcher) {
-      launcher.run(
-          AttentionBackwardParams{problem_, call.result, call.grad_output, call.grad_q, call.grad_k, call.grad_v});
+      launcher.run(AttentionBackwardParams{.problem = problem_,
+                                           .result = call.result,
+                                           .grad_output = call.grad_output,
+                                           .grad_q = call.grad_q,
+                                           .grad_k = call.grad_k,
+                                           .grad_v = call.grad_v,
+                                           .deterministic = call.deterministic});
     };
   }
 

@@ -88,6 +88,7 @@ struct AttentionBackwardParams {
   TensorView grad_v;
   bool accumulate_queries = false;  ///< Adds to `grad_q`, which is then float32. Else every row is written.
   bool accumulate_keys = false;     ///< The same for `grad_k` and `grad_v`.
+  bool deterministic = true;        ///< As in `AttentionBackward`.
 };
 
 class AttentionKernels {

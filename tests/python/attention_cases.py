@@ -95,5 +95,7 @@ def assert_right(runs, want, dtype, statistics_dtype=torch.float32):
 
 def check(case, **overrides):
     runs = on_every_kernel(case.device, lambda: actual(case, **overrides))
+    if case.device.type == "cuda":  # The runs above ask for deterministic algorithms.
+        runs["in any order"] = actual(case, **overrides)
     assert_right(runs, expected(case), case.grad_output.dtype)
     return runs

@@ -24,9 +24,16 @@ def test_a_long_document(dtype, much_memory):
     check(make_case("cuda", [8192], heads=(2, 1), dtype=dtype, causal=True))
 
 
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": (3100, -7), "bottom_right": False}])
+@pytest.mark.parametrize("sizes", [(128, 128), (96, 72)])
+def test_long_packed_documents(sizes, options, much_memory):
+    """Long enough for the backward of one pass."""
+    check(make_case("cuda", [3333, 3001], [3100, 3500], heads=(6, 2), sizes=sizes, padding=9, **options))
+
+
 @pytest.mark.parametrize("sizes", SIZES)
-def test_the_same_call_gives_the_same_bits(sizes):
-    case = make_case("cuda", [3000, 77, 1019], heads=(16, 4), sizes=sizes, dtype="fp16", causal=True)
+def test_deterministic_algorithms_give_the_same_bits(sizes):
+    case = make_case("cuda", [6000, 1019], heads=(8, 2), sizes=sizes, dtype="fp16", causal=True)
 
     def repeat():
         first = actual(case)

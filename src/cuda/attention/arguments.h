@@ -136,6 +136,25 @@ struct Mask {
   std::int64_t column_stride = 0;
 };
 
+/// 16 rows and 64 columns of a sum.
+struct alignas(16) Share {
+  float values[16 * 64];
+};
+
+/// A gradient of up to 128 columns while blocks add to it, by the slots of a list of tiles.
+struct Sums {
+  static constexpr int kColumns = 128;
+  static constexpr int kStrips = 2;
+
+  Share* shares = nullptr;
+  int heads = 0;
+  int warps = 0;  ///< The rows of a tile, over 16.
+
+  [[nodiscard]] constexpr std::int64_t index(int slot, int head, int warp, int strip) const {
+    return ((static_cast<std::int64_t>(slot) * heads + head) * warps + warp) * kStrips + strip;
+  }
+};
+
 /// A kernel keeps a tile of its own side, and streams the other side past it. In each pair, the first tensor is D wide
 /// and the second DV.
 struct PassArguments {
@@ -151,6 +170,7 @@ struct PassArguments {
   Statistic row_max;                        ///< In a forward.
   Statistic row_sum;                        ///< Likewise.
   const RowConstants* constants = nullptr;  ///< In a backward.
+  Sums sums[3];                             ///< Of dk, dv and dq, in a backward of one pass.
 
   [[nodiscard]] constexpr const RowConstants& constants_of(int slot, int head) const {
     return constants[static_cast<std::int64_t>(slot) * heads + head];
@@ -159,6 +179,8 @@ struct PassArguments {
 
 void list_tiles(const ListArguments& arguments, void* stream);
 void compute_constants(const ConstantArguments& arguments, void* stream);
+/// Writes `sums`, times `factor`, to result `which` of `pass`, whose tiles they follow.
+void store_sums(const PassArguments& pass, int which, const Sums& sums, float factor, void* stream);
 void merge(const AttentionMerge& arguments, void* stream);
 
 /// The kernels of one family. `gradients` runs once for each side.
@@ -179,6 +201,8 @@ namespace hopper {
 inline constexpr int kTileRows = 128;
 void forward(const PassArguments& arguments, int multiprocessors, void* stream);
 void gradients(const PassArguments& arguments, Side side, int multiprocessors, void* stream);
+/// Adds to all three `sums`, in any order. An item is a tile of keys and one query head. Head sizes are at most 128.
+void all_gradients(const PassArguments& arguments, int multiprocessors, void* stream);
 }  // namespace hopper
 
 }  // namespace deltarelay::cuda::attention

@@ -1,13 +1,16 @@
-// The backward pass on Hopper. Each result is summed in registers by one block, so no two blocks add to the same memory.
-// A block of queries computes S = Q K^T, dP = dO V^T and dQ += dS K. A block of keys computes their transposes, with
-// dK += dS^T Q and dV += P^T dO.
+// The backward pass on Hopper. A block of queries computes S = Q K^T, dP = dO V^T and dQ += dS K. A block of keys
+// computes their transposes, with dK += dS^T Q and dV += P^T dO. Each result is then summed in the registers of one block.
+//
+// The backward of one pass spares two of those seven products: its blocks of keys also compute their share of dQ, and
+// add all three gradients to memory, in an order that varies.
 #include "cuda/attention/pipeline.cuh"
+#include "cuda/attention/shares.cuh"
 
 namespace deltarelay::cuda::attention::hopper {
 namespace {
 
-/// The first result is dQ or dK, and the second is dV.
-enum class Results : uint8_t { first, second, both };
+/// The first result is dQ or dK, and the second is dV. `all` is dK, dV and dQ.
+enum class Results : uint8_t { first, second, both, all };
 
 template <class Sizes, Side kOwnSide, Results kResults>
 struct Backward : Sizes {
@@ -15,16 +18,17 @@ struct Backward : Sizes {
   static constexpr Side kSide = kOwnSide;
   static constexpr bool kGivesFirst = kResults != Results::second;
   static constexpr bool kGivesSecond = kResults != Results::first;
+  static constexpr bool kGivesAll = kResults == Results::all;
   static constexpr bool kIsNarrow = Sizes::kFirst <= 128;
 
   static constexpr int kColumns = kConstantRows;
   static constexpr bool kOwnsSecond = kGivesFirst;
-  static constexpr int kFirstStages = kIsNarrow ? 4 : Sizes::kSecond <= 128 ? 3 : 2;
+  static constexpr int kFirstStages = kIsNarrow && !kGivesAll ? 4 : Sizes::kSecond <= 128 ? 3 : 2;
   static constexpr int kSecondStages = Sizes::kSecond > 128 && kOwnsSecond ? 1 : kFirstStages;
-  static constexpr bool kOwnInRegisters = kIsNarrow && (kResults != Results::both || Sizes::kFirst == 64);
+  static constexpr bool kOwnInRegisters = kIsNarrow && (kResults == Results::first || Sizes::kFirst == 64);
   static constexpr bool kTakesTurns = true;
 
-  struct Sums {
+  struct Totals {
     Block first[Sizes::kFirst / kBlock] = {};
     Block second[Sizes::kSecond / kBlock] = {};
   };
@@ -72,9 +76,66 @@ struct Backward : Sizes {
     Second second_;
   };
 
+  /// Has the copy engine add this warp's four blocks from `strip` on to `share`.
+  DELTARELAY_DEVICE static void send(const Worker<Backward>& worker, Share& share, const Block* strip) {
+    Share& outgoing = worker.memory.exchange.outgoing[worker.warp];
+    wait_for_store_reads();
+    __syncwarp();
+    write_share(outgoing, strip);
+    fence_shared_for_async();
+    __syncwarp();
+    if (lane_index() != 0) return;
+    add_floats_async(share.values, outgoing.values, sizeof(Share));
+    commit_stores();
+  }
+
+  /// Writes this warp's rows of dS^T for both warpgroups. The buffer's last reader has finished: every warp has come to
+  /// `exchanged` since.
+  DELTARELAY_DEVICE static void publish_scores(const Worker<Backward>& worker, unsigned step,
+                                               const OperandStrip<E>& grad_scores) {
+    Tile<E>& tile = worker.memory.exchange.grad_scores[step % 2].tiles[0][worker.warp / 4];
+    for_each_block([&](int b) {
+      store_matrices<false>(tile.data + tile.template matrix_offset<false>(worker.warp % 4, b), grad_scores[b].pair);
+    });
+    fence_shared_for_async();
+    __syncwarp();
+    if (lane_index() == 0) worker.memory.exchanged.arrive();
+  }
+
+  /// dQ += dS K over the block's 128 keys, 64 columns in each warpgroup. dK's and dV's products are still running.
+  DELTARELAY_DEVICE static void finish_with_queries(const Worker<Backward>& worker, unsigned step, int block,
+                                                    Totals& sums) {
+    Memory<Backward>& memory = worker.memory;
+    const int strip = worker.warp / 4;
+    Strip grad_queries;
+    memory.exchanged.wait(static_cast<int>(step));
+    open_products();
+    start_transposed(grad_queries, memory.exchange.grad_scores[step % 2], memory.own_first, strip);
+    const Sums& target = worker.pass.sums[2];
+    const Ticket& ticket = worker.ticket();
+    Share& share = target.shares[target.index(ticket.tile.query_slot + block, ticket.head, worker.warp % 4, strip)];
+    close_products<0>(sums.first, sums.second, grad_queries);
+    memory.first_pipe.release(step);
+    memory.second_pipe.release(step);
+    send(worker, share, grad_queries);
+  }
+
+  DELTARELAY_DEVICE static void finish(Memory<Backward>& memory, unsigned step, Totals& sums) {
+    if constexpr (!kGivesFirst) memory.first_pipe.release(step);
+    close_products<0>();
+    if constexpr (kGivesFirst) {
+      pin_all(sums.first);
+      memory.first_pipe.release(step);
+    }
+    if constexpr (kGivesSecond) {
+      pin_all(sums.second);
+      memory.second_pipe.release(step);
+    }
+  }
+
   template <class Queries>
   DELTARELAY_DEVICE static void add_block(Worker<Backward>& worker, const Own& own, const Queries& queries, int block,
-                                          Interval open, bool is_last, Sums& sums) {
+                                          Interval open, bool is_last, Totals& sums) {
     Memory<Backward>& memory = worker.memory;
     const unsigned step = uniform(static_cast<int>(worker.progress.steps));
     Strip weights;
@@ -99,25 +160,21 @@ struct Backward : Sizes {
       pin_all(rounded_weights);
       pin_all(sums.second);
     }
-    if (!kOwnInRegisters && is_last) memory.own_pipe.release(worker.progress.own);
+    if (!kOwnInRegisters && !kGivesAll && is_last) memory.own_pipe.release(worker.progress.own);
 
     open_products();
-    if constexpr (kGivesFirst) start_sum(sums.first, grad_scores, worker.first(step));
     if constexpr (kGivesSecond) start_sum(sums.second, rounded_weights, worker.second(step));
-    if constexpr (!kGivesFirst) memory.first_pipe.release(step);
-    close_products<0>();
-    if constexpr (kGivesFirst) {
-      pin_all(sums.first);
-      memory.first_pipe.release(step);
-    }
-    if constexpr (kGivesSecond) {
-      pin_all(sums.second);
-      memory.second_pipe.release(step);
+    if constexpr (kGivesAll) publish_scores(worker, step, grad_scores);
+    if constexpr (kGivesFirst) start_sum(sums.first, grad_scores, worker.first(step));
+    if constexpr (kGivesAll) {
+      finish_with_queries(worker, step, block, sums);
+    } else {
+      finish(memory, step, sums);
     }
     ++worker.progress.steps;
   }
 
-  DELTARELAY_DEVICE static void add_blocks(Worker<Backward>& worker, Interval blocks, Sums& sums) {
+  DELTARELAY_DEVICE static void add_blocks(Worker<Backward>& worker, Interval blocks, Totals& sums) {
     Memory<Backward>& memory = worker.memory;
     const Interval open = worker.open();
     QueryRows rows{};
@@ -127,29 +184,39 @@ struct Backward : Sizes {
     const Own own(worker);
     if (kOwnInRegisters) memory.own_pipe.release(worker.progress.own);
 
-    const int members = members_of<Backward>(worker.pass);
-    for (int block = blocks.end - 1, member = 0; block >= blocks.begin;) {
-      const bool ends_block = ++member == members;
-      const bool is_last = ends_block && block == blocks.begin;
+    for (int block = blocks.end - 1, heads = members_of<Backward>(worker.pass); heads > 0;) {
+      const bool is_last = heads == 1 && block == blocks.begin;
       if constexpr (kSide == Side::queries) {
         add_block(worker, own, rows, block, open, is_last, sums);
       } else {
         const QueryColumns columns{memory.constants[memory.first_pipe.stage(worker.progress.steps)]};
         add_block(worker, own, columns, block, open, is_last, sums);
       }
-      if (ends_block) {
-        member = 0;
-        --block;
+      if (--block < blocks.begin) {
+        if (kGivesAll || kSide == Side::queries) break;
+        block = blocks.end - 1;
+        --heads;
       }
     }
+    if (kGivesAll) memory.own_pipe.release(worker.progress.own);
     ++worker.progress.own;
   }
 
   DELTARELAY_DEVICE static void compute(Worker<Backward>& worker) {
-    Sums sums;
+    Totals sums;
     if (const Interval blocks = worker.blocks(); !blocks.empty()) add_blocks(worker, blocks, sums);
-    if constexpr (kGivesFirst) worker.store(0, sums.first, {worker.pass.scale, worker.pass.scale});
-    if constexpr (kGivesSecond) worker.store(1, sums.second, {1, 1});
+    if constexpr (kGivesAll) {
+      const int key_head = worker.ticket().head / worker.pass.group;
+      DELTARELAY_UNROLL
+      for (int strip = 0; strip < Sums::kStrips; ++strip) {
+        const int64_t index = worker.pass.sums[0].index(worker.ticket().slot, key_head, worker.warp, strip);
+        send(worker, worker.pass.sums[0].shares[index], sums.first + strip * kTileBlocks);
+        send(worker, worker.pass.sums[1].shares[index], sums.second + strip * kTileBlocks);
+      }
+    } else {
+      if constexpr (kGivesFirst) worker.store(0, sums.first, {worker.pass.scale, worker.pass.scale});
+      if constexpr (kGivesSecond) worker.store(1, sums.second, {1, 1});
+    }
   }
 };
 
@@ -168,6 +235,13 @@ void gradients(const PassArguments& arguments, Side side, int multiprocessors, v
       launch_config<Backward<Sizes, Side::keys, Results::first>>(arguments, multiprocessors, stream);
       launch_config<Backward<Sizes, Side::keys, Results::second>>(again, multiprocessors, stream);
     }
+  });
+}
+
+void all_gradients(const PassArguments& arguments, int multiprocessors, void* stream) {
+  with_half_type(arguments, [&]<class E>(E) {
+    using Config = Backward<Sizes<E, Sums::kColumns, Sums::kColumns>, Side::keys, Results::all>;
+    launch_config<Config>(arguments, multiprocessors, stream);
   });
 }
 

@@ -13,6 +13,7 @@ struct Forward : Sizes {
   static constexpr int kFirstStages = 2;
   static constexpr int kSecondStages = 2;
   static constexpr bool kOwnsSecond = false;
+  static constexpr bool kGivesAll = false;
   static constexpr bool kTakesTurns = true;
 
   using Output = Block[Sizes::kSecond / kBlock];

@@ -12,6 +12,14 @@ DELTARELAY_DEVICE void await_warpgroup(int barrier) { sync_barrier(barrier, 256)
 /// Returns the counter's value before.
 DELTARELAY_DEVICE int draw_number(int* counter) { return atomicAdd(counter, 1); }
 
+/// As `store_bytes_async`, but adds float32 values.
+DELTARELAY_DEVICE void add_floats_async(float* destination, const float* source, int bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
+               :
+               : "l"(destination), "r"(shared_address(source)), "r"(bytes)
+               : "memory");
+}
+
 // The accumulators come first among the operands, so the numbers of the others depend on the width.
 #define DELTARELAY_SUMS_4(mode, i) mode(c[i]), mode(c[(i) + 1]), mode(c[(i) + 2]), mode(c[(i) + 3])
 #define DELTARELAY_SUMS_16(mode, i)                                                               \

@@ -151,4 +151,18 @@ DELTARELAY_DEVICE void start_sum(Block (&result)[kColumns / kBlock], const Opera
   commit_products();
 }
 
+/// Starts result = left^T right, over the `strip`-th 64 columns of `right`, as one group.
+template <class E, int kRows, int kColumns>
+DELTARELAY_DEVICE void start_transposed(Strip& result, const Panel<E, kRows, kTile>& left,
+                                        const Panel<E, kRows, kColumns>& right, int strip) {
+  const uint32_t left_address = left.address_over_16();
+  const uint32_t right_address = right.address_over_16() + strip * (kRows * kTileRowBytes / 16);
+  for_each_step<kRows / kBlock>([&](auto step) {
+    using Place = DownColumns<kRows, decltype(step)::value, 0>;
+    start_wide_product<kIsBfloat16<E>, kTile, decltype(step)::value != 0, Place, Place>(
+        reinterpret_cast<float*>(result), left_address, right_address);
+  });
+  commit_products();
+}
+
 }  // namespace deltarelay::cuda::attention::hopper

@@ -49,10 +49,11 @@ Statistic statistic_of(const TensorView& view) {
 /// One forward or backward. Without an execution it launches nothing, and only measures its workspace.
 class Call {
  public:
-  Call(const AttentionProblem& problem, KernelFamily family, const Execution* execution)
+  Call(const AttentionProblem& problem, const Choice& choice, const Execution* execution)
       : problem_(problem),
         device_(device_properties(problem.q.device.index)),
-        family_(family == KernelFamily::fastest && suits_hopper() ? kHopper : kGeneral),
+        family_(choice.family == KernelFamily::fastest && suits_hopper() ? kHopper : kGeneral),
+        long_reach_(choice.long_reach),
         execution_(execution),
         arena_(execution == nullptr ? Buffer{} : execution->workspace) {}
 
@@ -86,19 +87,23 @@ class Call {
                                       arena_.take<RowConstants>(static_cast<std::size_t>(slots) * problem_.heads())};
     if (live()) compute_constants(constants, execution_->stream);
 
-    for (const Side side : {Side::keys, Side::queries}) {
+    const bool in_one_pass = !params.deterministic && suits_one_pass();
+    PassArguments passes[2];
+    for (const Side side : {Side::queries, Side::keys}) {
       const int own = static_cast<int>(side);
-      if (sides[own][0].tokens == 0) continue;
-      const bool is_listed = side == Side::queries && family_.tile_rows == kConstantRows;
-      PassArguments pass = is_listed ? small_tiles : pass_of(side, family_.tile_rows);
+      const bool is_listed = side == Side::queries && (in_one_pass || family_.tile_rows == kConstantRows);
+      PassArguments& pass = passes[own] = is_listed ? small_tiles : pass_of(side, family_.tile_rows);
       std::ranges::copy(sides[own], pass.own);
       std::ranges::copy(sides[1 - own], pass.streamed);
       pass.constants = constants.constants;
       pass.accumulate = side == Side::keys ? params.accumulate_keys : params.accumulate_queries;
       pass.results[0] = output(side == Side::keys ? params.grad_k : params.grad_q, pass.accumulate);
       if (side == Side::keys) pass.results[1] = output(params.grad_v, pass.accumulate);
-      if (live()) family_.gradients(pass, side, device_.multiprocessors, execution_->stream);
+      if (live() && !in_one_pass && tokens(side) > 0) {
+        family_.gradients(pass, side, device_.multiprocessors, execution_->stream);
+      }
     }
+    if (in_one_pass) run_one_pass(passes[0], passes[1]);
     return finish();
   }
 
@@ -109,6 +114,50 @@ class Call {
     constexpr float kSmallestScale = 1e-30F;
     return device_.major == 9 && problem_.q.dtype != DType::float32 && !problem_.mask.present() &&
            problem_.scale >= kSmallestScale;
+  }
+
+  /// Clearing and converting the sums of one pass pays only where documents and bands are long.
+  [[nodiscard]] bool suits_one_pass() const {
+    const int size = std::max(problem_.key_dim(), problem_.value_dim());
+    if (&family_ != &kHopper || size <= Sums::kColumns / 2 || size > Sums::kColumns) return false;
+    const auto width = [](const auto& band) { return band.highest - band.lowest; };
+    std::int64_t documents = 0;
+    std::int64_t total_reach = 0;
+    if (problem_.cu_seqlens_q.present()) {
+      documents = problem_.cu_seqlens_q.shape[0] - 1;
+      total_reach = width(problem_.window) < long_reach_ ? 0 : std::min(tokens(Side::queries), tokens(Side::keys));
+    }
+    for (const AttentionSegment& segment : problem_.segments) {
+      ++documents;
+      total_reach += std::max<std::int64_t>(std::min({segment.queries, segment.keys, width(segment)}), 0);
+    }
+    return total_reach > 0 && total_reach >= documents * long_reach_;
+  }
+
+  Sums take_sums(const PassArguments& pass, int heads, int tile_rows) {
+    Sums sums{.heads = heads, .warps = tile_rows / 16};
+    const std::size_t count = sums.index(pass.schedule.slots, 0, 0, 0);
+    sums.shares = arena_.take<Share>(count);
+    if (live()) fill_zero(sums.shares, count * sizeof(Share), execution_->stream);
+    return sums;
+  }
+
+  void run_one_pass(const PassArguments& queries, const PassArguments& keys) {
+    PassArguments pass = keys;
+    pass.sums[0] = take_sums(keys, problem_.key_heads(), hopper::kTileRows);
+    pass.sums[1] = take_sums(keys, problem_.key_heads(), hopper::kTileRows);
+    pass.sums[2] = take_sums(queries, problem_.heads(), kConstantRows);
+    if (!live()) return;
+    pass.accumulate = true;
+    // Few query heads at a time, since their sums must stay in the L2 cache too.
+    Schedule& schedule = pass.schedule;
+    schedule.key_heads = problem_.heads();
+    schedule.section = std::min(device_.multiprocessors / schedule.slots + 1, problem_.heads());
+    void* const stream = execution_->stream;
+    hopper::all_gradients(pass, device_.multiprocessors, stream);
+    store_sums(keys, 0, pass.sums[0], problem_.scale, stream);
+    store_sums(keys, 1, pass.sums[1], 1, stream);
+    store_sums(queries, 0, pass.sums[2], problem_.scale, stream);
   }
 
   [[nodiscard]] int tokens(Side side) const {
@@ -196,6 +245,7 @@ class Call {
   const AttentionProblem& problem_;
   const DeviceProperties& device_;
   const Family& family_;
+  int long_reach_;
   const Execution* execution_;
   Arena arena_;
   ListArguments list_;
@@ -204,22 +254,22 @@ class Call {
 
 class Kernels final : public AttentionKernels {
  public:
-  explicit Kernels(KernelFamily family) : family_(family) {}
+  explicit Kernels(const Choice& choice) : choice_(choice) {}
 
   [[nodiscard]] std::size_t workspace_bytes(const AttentionForwardParams& params, int /*threads*/) const override {
-    return Call(params.problem, family_, nullptr).run(params);
+    return Call(params.problem, choice_, nullptr).run(params);
   }
   [[nodiscard]] std::size_t workspace_bytes(const AttentionBackwardParams& params, int /*threads*/) const override {
-    return Call(params.problem, family_, nullptr).run(params);
+    return Call(params.problem, choice_, nullptr).run(params);
   }
 
   void run(const AttentionForwardParams& params, const Execution& execution) const override {
     const DeviceGuard guard(params.problem.q.device.index);
-    Call(params.problem, family_, &execution).run(params);
+    Call(params.problem, choice_, &execution).run(params);
   }
   void run(const AttentionBackwardParams& params, const Execution& execution) const override {
     const DeviceGuard guard(params.problem.q.device.index);
-    Call(params.problem, family_, &execution).run(params);
+    Call(params.problem, choice_, &execution).run(params);
   }
   void run(const AttentionMerge& params, const Execution& execution) const override {
     const DeviceGuard guard(params.first.output.device.index);
@@ -227,15 +277,18 @@ class Kernels final : public AttentionKernels {
   }
 
  private:
-  KernelFamily family_;
+  Choice choice_;
 };
 
 }  // namespace
+
+std::unique_ptr<AttentionKernels> make_kernels(const Choice& choice) { return std::make_unique<Kernels>(choice); }
+
 }  // namespace attention
 
 const AttentionKernels& attention_kernels(KernelFamily family) {
-  static const attention::Kernels fastest(KernelFamily::fastest);
-  static const attention::Kernels general(KernelFamily::general);
+  static const attention::Kernels fastest({KernelFamily::fastest});
+  static const attention::Kernels general({KernelFamily::general});
   return family == KernelFamily::fastest ? fastest : general;
 }
 

@@ -3,7 +3,7 @@
 //
 // A `Config` extends `Sizes` with: `kSide`; `kColumns`, the tokens of a streamed block; `kFirstStages` and
 // `kSecondStages`, the buffers of the two streamed tensors; `kOwnsSecond`, whether the second tensor of its own side is
-// read; and `kTakesTurns`.
+// read; `kGivesAll`, for the backward of one pass; and `kTakesTurns`.
 #pragma once
 
 #include "cuda/attention/panels.cuh"
@@ -13,8 +13,6 @@ namespace deltarelay::cuda::attention::hopper {
 
 inline constexpr int kComputeWarps = 8;
 inline constexpr int kThreads = 3 * kWarpgroup;
-inline constexpr int kComputeRegisters = 232;
-inline constexpr int kLoaderRegisters = 40;
 
 struct Arguments {
   TensorMap own[2];
@@ -56,8 +54,16 @@ class Pipe {
 /// One item. It stays in shared memory, and is read there when needed, which spares registers.
 struct Ticket {
   WorkTile tile;  ///< Without rows after the last item.
+  int slot;
   int head;
   Interval blocks;
+};
+
+/// What the backward of one pass needs more.
+template <class E>
+struct Exchange {
+  Panel<E, kTileRows, kConstantRows> grad_scores[2];  ///< dS^T, by the parity of the step.
+  Share outgoing[kComputeWarps];
 };
 
 template <class Config>
@@ -69,6 +75,7 @@ struct Memory {
   Panel<E, Config::kColumns, Config::kSecond> second[Config::kSecondStages];
   Panel<E, kTileRows, Config::kFirst> own_first;
   std::conditional_t<Config::kOwnsSecond, Panel<E, kTileRows, Config::kSecond>, uint4> own_second;
+  std::conditional_t<Config::kGivesAll, Exchange<E>, uint4> exchange;
   RowConstants constants[Config::kFirstStages];  ///< Of the streamed queries, with `first`.
   Ticket tickets[kTickets];
 
@@ -76,18 +83,19 @@ struct Memory {
   Pipe<Config::kSecondStages> second_pipe;
   Pipe<1> own_pipe;
   Pipe<kTickets> ticket_pipe;
+  PhaseBarrier exchanged;  ///< All warps have written a step's dS^T.
 };
 
 /// How far a role has come. All roles count alike.
 struct Progress {
   unsigned tickets = 0;
   unsigned own = 0;    ///< Items that had any step.
-  unsigned steps = 0;  ///< Streamed blocks. An item takes them from its last, and for each all its query heads.
+  unsigned steps = 0;  ///< Streamed blocks. An item takes them from its last, for one query head after another.
 };
 
 template <class Config>
 DELTARELAY_DEVICE int members_of(const PassArguments& pass) {
-  return Config::kSide == Side::keys ? pass.group : 1;
+  return Config::kSide == Side::keys && !Config::kGivesAll ? pass.group : 1;
 }
 
 template <class Config>
@@ -98,11 +106,12 @@ DELTARELAY_DEVICE void load_item(const Arguments& arguments, Memory<Config>& mem
   const WorkTile& tile = ticket.tile;
   const int members = members_of<Config>(pass);
   const int first_head = kOfKeys ? ticket.head * members : ticket.head / pass.group;
+  const int own_head = Config::kGivesAll ? ticket.head / pass.group : ticket.head;
   bool has_own = false;
-  for (int block = ticket.blocks.end - 1; block >= ticket.blocks.begin; --block) {
-    const int column = tile.first_column(block, Config::kColumns);
+  for (int head = first_head; head < first_head + members; ++head) {
     DELTARELAY_NO_UNROLL
-    for (int head = first_head; head < first_head + members; ++head, ++progress.steps) {
+    for (int block = ticket.blocks.end - 1; block >= ticket.blocks.begin; --block, ++progress.steps) {
+      const int column = tile.first_column(block, Config::kColumns);
       const unsigned stage = memory.first_pipe.stage(progress.steps);
       PhaseBarrier& first = memory.first_pipe.acquire(progress.steps);
       first.arrive_expecting(sizeof memory.first[0] + (kOfKeys ? sizeof(RowConstants) : 0));
@@ -116,9 +125,9 @@ DELTARELAY_DEVICE void load_item(const Arguments& arguments, Memory<Config>& mem
         has_own = true;
         PhaseBarrier& own = memory.own_pipe.acquire(progress.own++);
         own.arrive_expecting(sizeof memory.own_first + (Config::kOwnsSecond ? sizeof memory.own_second : 0));
-        memory.own_first.load(arguments.own[0], tile.band.row_begin, tile.first_row, ticket.head, own);
+        memory.own_first.load(arguments.own[0], tile.band.row_begin, tile.first_row, own_head, own);
         if constexpr (Config::kOwnsSecond) {
-          memory.own_second.load(arguments.own[1], tile.band.row_begin, tile.first_row, ticket.head, own);
+          memory.own_second.load(arguments.own[1], tile.band.row_begin, tile.first_row, own_head, own);
         }
       }
       PhaseBarrier& second = memory.second_pipe.acquire(progress.steps);
@@ -142,6 +151,7 @@ DELTARELAY_DEVICE void load_items(const Arguments& arguments, Memory<Config>& me
       return issued.arrive();
     }
     const Schedule::Item item = schedule.item(index);
+    ticket.slot = item.slot;
     ticket.head = item.head;
     ticket.tile = schedule.tiles[item.slot];
     ticket.blocks = ticket.tile.blocks(kTileRows, Config::kColumns);
@@ -207,12 +217,15 @@ struct Worker {
 /// `Config::compute(worker)` does one item.
 template <class Config>
 __global__ void __launch_bounds__(kThreads, 1) attention_kernel(const __grid_constant__ Arguments arguments) {
+  constexpr int kComputeRegisters = Config::kGivesAll ? 240 : 232;
+  constexpr int kLoaderRegisters = 3 * 168 - 2 * kComputeRegisters;
   auto& memory = shared_memory<Memory<Config>>();
   if (thread_index() == 0) {
     memory.first_pipe.initialize();
     memory.second_pipe.initialize();
     memory.own_pipe.initialize();
     memory.ticket_pipe.initialize();
+    memory.exchanged.initialize(kComputeWarps);
     fence_shared_for_async();
   }
   __syncthreads();
@@ -230,6 +243,7 @@ __global__ void __launch_bounds__(kThreads, 1) attention_kernel(const __grid_con
       Config::compute(worker);
     }
     if (warp < 4) worker.take_turn();
+    if constexpr (Config::kGivesAll) wait_for_stores();
   }
 }
 
@@ -249,18 +263,22 @@ struct Sizes {
   static constexpr int kSecond = kSecondWidth;
 };
 
+template <class Function>
+void with_half_type(const PassArguments& pass, Function function) {
+  pass.own[0].dtype == DType::bfloat16 ? function(Bfloat16{}) : function(Float16{});
+}
+
 /// Calls `function` with the smallest `Sizes` that hold the head sizes.
 template <class Function>
 void with_sizes(const PassArguments& pass, Function function) {
-  const auto with_type = [&]<class E>(E) {
+  with_half_type(pass, [&]<class E>(E) {
     const int first = pass.streamed[0].width;
     const int second = pass.streamed[1].width;
     if (first <= 64 && second <= 64) return function(Sizes<E, 64, 64>{});
     if (first <= 128 && second <= 128) return function(Sizes<E, 128, 128>{});
     if (first <= 192 && second <= 128) return function(Sizes<E, 192, 128>{});
     function(Sizes<E, 256, 256>{});
-  };
-  pass.own[0].dtype == DType::bfloat16 ? with_type(Bfloat16{}) : with_type(Float16{});
+  });
 }
 
 }  // namespace deltarelay::cuda::attention::hopper

@@ -1,6 +1,6 @@
-// The kernels that treat each query alone: the backward's constants, and the merge of two results.
-#include "cuda/attention/fragments.cuh"
-#include "cuda/device/launch.cuh"
+// The kernels that treat each row alone: the backward's constants and last step, and the merge of two results.
+#include "cuda/attention/shares.cuh"
+#include "cuda/device/dispatch.cuh"
 
 namespace deltarelay::cuda::attention {
 namespace {
@@ -36,6 +36,29 @@ __global__ void __launch_bounds__(kThreads) constants_kernel(const __grid_consta
   RowConstants& constants = arguments.constants[block_index()];
   constants.log2_sum[row] = sum == 0 ? kInfinity : fmaf(arguments.row_max.at(token, head), kLog2E, log2f(sum));
   constants.dot[row] = dot;
+}
+
+struct SumArguments {
+  PassArguments pass;
+  int which;
+  Sums sums;
+  float factor;
+};
+
+/// A block for each tile and head, and a warp for each share.
+template <class E>
+__global__ void __launch_bounds__(2 * kThreads) sums_kernel(const __grid_constant__ SumArguments arguments) {
+  const auto& [pass, which, sums, factor] = arguments;
+  const int slot = block_index() / sums.heads;
+  const int head = block_index() % sums.heads;
+  const int warp = warp_index() / Sums::kStrips;
+  const int strip = warp_index() % Sums::kStrips;
+  const WorkTile tile = pass.schedule.tiles[slot];
+  if (tile.band.rows == 0) return;
+  Strip values;
+  read_share(values, sums.shares[sums.index(slot, head, warp, strip)]);
+  store_result<E>(pass, which, tile.band, tile.first_row + warp * kBlock, head, strip * kTile, values,
+                  {factor, factor});
 }
 
 /// A warp for each token and head.
@@ -86,6 +109,13 @@ __global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__
 
 void compute_constants(const ConstantArguments& arguments, void* stream) {
   launch(constants_kernel, {int64_t{arguments.slots} * arguments.output.heads, kThreads, 0}, arguments, stream);
+}
+
+void store_sums(const PassArguments& pass, int which, const Sums& sums, float factor, void* stream) {
+  with_element_type(pass.results[which].dtype, [&]<class E>(E) {
+    launch(sums_kernel<E>, {int64_t{pass.schedule.slots} * sums.heads, sums.warps * Sums::kStrips * kWarp, 0},
+           SumArguments{pass, which, sums, factor}, stream);
+  });
 }
 
 void merge(const AttentionMerge& arguments, void* stream) {

@@ -181,6 +181,33 @@ TEST_P(DeviceBoundariesTest, AreClampedAndLeaveOnlyPaddingIfTheyDecrease) {
   EXPECT_TRUE(is_right({70, 80}, {0, 20, 40, 70}, {90, 3, -5, 60}));
 }
 
+TEST(EmulatedHopper, ABackwardOfOnePass) {
+  const auto kernels = cuda::attention::make_kernels({.long_reach = 1});
+  AttentionCase test = packed({150, 0, 20}, {270, 3, 9}, {-140, 0});
+  test.heads = 4;
+  test.key_heads = 2;
+  test.key_dim = 128;
+  test.value_dim = 72;
+  test.deterministic = false;
+  Scene scene(test);
+  EXPECT_TRUE(matches(scene.whole(*kernels), scene.expected(), test.dtype));
+
+  test.heads = test.key_heads = 1;
+  test.dtype = DType::float16;
+  Scene other(test);
+  const AttentionSegment& first = test.segments[0];
+  const Named got =
+      other.in_parts(*kernels, {{first.part(0, 150, 0, 200)}, {first.part(0, 150, 200, 70), test.segments[2]}});
+  EXPECT_TRUE(matches(got, other.expected(), test.dtype));
+
+  // Its sums show that it ran.
+  const auto bytes = [&](bool deterministic) {
+    const TensorView& q = other.problem.q;
+    return kernels->workspace_bytes({other.problem, {q}, q, q, q, q, false, false, deterministic}, 1);
+  };
+  EXPECT_GT(bytes(false), bytes(true) + 4 * other.problem.q.elements());
+}
+
 INSTANTIATE_TEST_SUITE_P(Emulated, AttentionTest, ::testing::ValuesIn(emulated_subjects()),
                          ::testing::PrintToStringParamName());
 INSTANTIATE_TEST_SUITE_P(Emulated, DeviceBoundariesTest, ::testing::ValuesIn(emulated_subjects()),

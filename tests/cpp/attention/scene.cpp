@@ -117,12 +117,13 @@ AttentionResult Scene::take_result(const std::string& prefix, DType dtype) {
 }
 
 AttentionBackwardParams Scene::take_backward(const AttentionResult& result, DType dtype) {
-  return {problem,
-          result,
-          grad_output_,
-          output("dq", dtype, {test_.queries, test_.heads, test_.key_dim}),
-          output("dk", dtype, {test_.keys, test_.key_heads, test_.key_dim}),
-          output("dv", dtype, {test_.keys, test_.key_heads, test_.value_dim})};
+  return {.problem = problem,
+          .result = result,
+          .grad_output = grad_output_,
+          .grad_q = output("dq", dtype, {test_.queries, test_.heads, test_.key_dim}),
+          .grad_k = output("dk", dtype, {test_.keys, test_.key_heads, test_.key_dim}),
+          .grad_v = output("dv", dtype, {test_.keys, test_.key_heads, test_.value_dim}),
+          .deterministic = test_.deterministic};
 }
 
 Named Scene::collect() {

@@ -28,6 +28,7 @@ struct AttentionCase {
   Layout layout = Layout::contiguous;
   float scale = 0.125F;
   bool masked = false;
+  bool deterministic = true;
 };
 
 class Scene {

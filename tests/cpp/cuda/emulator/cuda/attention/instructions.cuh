@@ -36,6 +36,12 @@ inline void await_warpgroup(int barrier) {
 
 inline int draw_number(int* counter) { return (*counter)++; }
 
+inline void add_floats_async(float* destination, const float* source, int bytes) {
+  emulator::defer(emulator::Queue::stores, [=] {
+    for (int index = 0; index < bytes / 4; ++index) destination[index] += source[index];
+  });
+}
+
 /// `product` is that of the first 64 columns. The next lie 64 rows down, or in a transposed operand one tile stride on.
 inline void start_products(WarpgroupProduct product, int width, int tile_stride) {
   for (int column = 0; column < width; column += 64) {
