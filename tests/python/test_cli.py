@@ -6,7 +6,7 @@ import pytest
 
 import deltarelay
 import oracle
-from deltarelay._bench import command, convolution, decoding, implementations
+from deltarelay._bench import attention, command, convolution, decoding, implementations
 from deltarelay._bench.workloads import Shape, make_inputs
 from deltarelay._cli import main
 
@@ -44,6 +44,17 @@ def test_bench_compares_the_convolution_with_a_copy(device, tmp_path, capsys, mo
     rows = json.loads(path.read_text())["rows"]
     assert [row["forward_share"] > 0 and row["backward_share"] > 0 for row in rows] == [True, True]
     assert capsys.readouterr().out.count("%") == 4
+
+
+def test_bench_compares_attention_with_pytorch(device, tmp_path, monkeypatch):
+    monkeypatch.setitem(attention.SHAPES, "cpu", attention.Shape((200,), 2, 1, 64))
+    path = tmp_path / "results.json"
+    assert (
+        main(["bench", *f"--attention cpu --device {device} --dtypes bfloat16 --repeats 1 --json {path}".split()]) == 0
+    )
+    rows = {row["implementation"]: row for row in json.loads(path.read_text())["rows"]}
+    assert all(rows[name]["forward_ms"] > 0 and rows[name]["both_ms"] > 0 for name in ("deltarelay", "sdpa flash"))
+    assert attention.Shape((5, 2), 1, 1, 1, window=2).forward_flop() == 4 * (12 + 3)
 
 
 def test_bench_compares_decoding_with_a_copy(device, tmp_path, monkeypatch):

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate, product
 from typing import Any, NamedTuple
 
 import torch
+import torch.utils.deterministic
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -46,6 +48,7 @@ GPU_SHAPES = {
 CPU_SHAPES = {"cpu": Shape((4096,), 8, 2, 128)}
 SHAPES = GPU_SHAPES | CPU_SHAPES
 
+_DETERMINISTIC = "deterministic"
 _HEADER = """\
 Times are in milliseconds; 'both' is forward + backward.
 
@@ -100,6 +103,8 @@ def _contenders(shape: Shape, device: str) -> dict[str, Operation]:
     contenders: dict[str, Operation] = {
         "deltarelay": lambda q, k, v: varlen_attention(q, k, v, cu_seqlens, causal=True, window=(shape.window, None))
     }
+    if device == "cuda":
+        contenders[_DETERMINISTIC] = contenders["deltarelay"]
     if len(shape.lengths) == 1 and shape.window is None:
         contenders["sdpa flash"] = _sdpa(SDPBackend.FLASH_ATTENTION)
         if device == "cuda":
@@ -107,6 +112,20 @@ def _contenders(shape: Shape, device: str) -> dict[str, Operation]:
     if device == "cuda":
         contenders["varlen_attn"] = _varlen_attn(shape, cu_seqlens)
     return contenders
+
+
+@contextmanager
+def _determinism(wanted: bool) -> Iterator[None]:
+    """Without the filling of new memory that PyTorch adds in this mode."""
+    switches: Any = torch.utils.deterministic
+    before = torch.are_deterministic_algorithms_enabled(), switches.fill_uninitialized_memory
+    torch.use_deterministic_algorithms(wanted)
+    switches.fill_uninitialized_memory = False
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before[0])
+        switches.fill_uninitialized_memory = before[1]
 
 
 def _measure(row: Row, operation: Operation, tensors: list[Tensor], timer: Timer) -> None:
@@ -134,7 +153,8 @@ def report(names: list[str], device: str, dtypes: list[str], timer: Timer) -> li
         group: list[Row] = []
         for label, operation in _contenders(shape, device).items():
             group.append(Row(name, dtype, label))
-            _measure(group[-1], operation, tensors, timer)
+            with _determinism(label == _DETERMINISTIC):
+                _measure(group[-1], operation, tensors, timer)
             print(group[-1].line(group[0]), flush=True)
         rows += group
     return rows

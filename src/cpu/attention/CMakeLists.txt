@@ -1,15 +1,2 @@
 target_sources(deltarelay_cpu PRIVATE kernels.cpp)
-
-# The tasks take the flags of each instruction set that this build holds.
-set(targets portable avx2 avx512)
-set(widths 4 8 16)
-foreach(target lanes IN ZIP_LISTS targets widths)
-  if(TARGET deltarelay_cpu_${target})
-    set(tasks deltarelay_cpu_attention_${target})
-    add_library(${tasks} OBJECT tasks.cpp)
-    target_link_libraries(${tasks} PRIVATE deltarelay_cpu_kernel_options)
-    target_compile_options(${tasks} PRIVATE $<TARGET_PROPERTY:deltarelay_cpu_${target},COMPILE_OPTIONS>)
-    target_compile_definitions(${tasks} PRIVATE DELTARELAY_TARGET=${target} DELTARELAY_LANES=${lanes})
-    target_sources(deltarelay_internal PRIVATE $<TARGET_OBJECTS:${tasks}>)
-  endif()
-endforeach()
+deltarelay_add_to_cpu_targets(attention tasks.cpp)
