@@ -41,7 +41,7 @@ Backend cuda_backend(const Checker& check, Argument argument) {
                properties.major, ".", properties.minor, ")");
   }
   return {cuda::delta_rule_kernels(chosen_kernel_family(check)), cuda::tensor_kernels(), cuda::convolution_kernels(),
-          cuda::decode_kernels(), &cuda::attention_kernels(chosen_kernel_family(check))};
+          cuda::decode_kernels(), cuda::attention_kernels(chosen_kernel_family(check))};
 }
 #else
 Backend cuda_backend(const Checker& check, Argument argument) {
@@ -73,7 +73,7 @@ Backend backend_for(const Checker& check, Argument argument) {
   const cpu::InstructionSet instruction_set = chosen_instruction_set(check);
   return {cpu::delta_rule_kernels(instruction_set), cpu::tensor_kernels(instruction_set),
           cpu::convolution_kernels(instruction_set), cpu::decode_kernels(instruction_set),
-          &cpu::attention_kernels(instruction_set)};
+          cpu::attention_kernels(instruction_set)};
 }
 
 }  // namespace deltarelay

@@ -15,7 +15,7 @@ struct Backend {
   const TensorKernels& tensor;
   const ConvolutionKernels& convolution;
   const DecodeKernels& decode;
-  const AttentionKernels* attention;
+  const AttentionKernels& attention;
 };
 
 /// Fails unless this build and this machine can run on the argument's device.

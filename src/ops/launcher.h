@@ -105,7 +105,7 @@ class Launcher {
   void run(const AttentionBackwardParams& params) { attend(params); }
 
   void run(const AttentionMerge& params) {
-    if (live_) attention().run(params, execution_);
+    if (live_) backend_.attention.run(params, execution_);
   }
 
   void affine(const AffineParams& params) const {
@@ -130,17 +130,12 @@ class Launcher {
     if (threads < 0) check.fail("threads must be at least 0, got ", threads);
   }
 
-  [[nodiscard]] const AttentionKernels& attention() const {
-    if (backend_.attention == nullptr) throw ValueError("softmax attention has kernels for the CPU only");
-    return *backend_.attention;
-  }
-
   template <class Params>
   void attend(const Params& params) {
     if (live_) {
-      attention().run(params, execution_);
+      backend_.attention.run(params, execution_);
     } else {
-      kernel_bytes_ = std::max(kernel_bytes_, attention().workspace_bytes(params, execution_.threads));
+      kernel_bytes_ = std::max(kernel_bytes_, backend_.attention.workspace_bytes(params, execution_.threads));
     }
   }
 
