@@ -7,6 +7,7 @@ python benchmarks/models.py prefill    # on the CPU: a prompt, against stock tra
 import argparse
 import importlib
 import inspect
+import statistics
 import sys
 import time
 import traceback
@@ -124,30 +125,45 @@ def train(arguments):
     return failed
 
 
+def timed_prefill(model, input_ids, clock):
+    """The last logits, and milliseconds: of the whole call, and within the recurrent layers."""
+    marks = []
+    with ExitStack() as hooks:
+        for layer in (each for each in model.modules() if hasattr(each, "conv1d")):
+            hooks.enter_context(layer.register_forward_pre_hook(lambda *_: marks.append(-clock())))
+            hooks.enter_context(layer.register_forward_hook(lambda *_: marks.append(clock())))
+        start = clock()
+        logits = model(input_ids, logits_to_keep=1).logits
+        return logits, 1e3 * (clock() - start), 1e3 * sum(marks)
+
+
 @torch.inference_mode()
 def prefill(arguments):
-    tokens, timer = arguments.tokens or 4096, Timer("cpu", 5, 60)
+    tokens, clock = arguments.tokens or 2048, time.process_time if arguments.processor_time else time.perf_counter
     input_ids = torch.randint(arguments.vocabulary, (1, tokens))
-    print(f"{tokens} tokens, width {SMALL['hidden_size']}, float32, {torch.get_num_threads()} threads.\n")
-    print("| model      | stock ms | deltarelay ms | speed-up | difference in the logits |")
+    print(f"{tokens} tokens, width {SMALL['hidden_size']}, float32, {torch.get_num_threads()} threads; medians of 3.\n")
+    print("| model      | part             | stock ms | deltarelay ms | speed-up | logits differ by |")
     for family, sizes in PREFILL_MODELS.items():
         model = make_model(family, sizes, arguments.vocabulary, "cpu", torch.float32).eval()
-        call, results = partial(model, input_ids, logits_to_keep=1), []
-        for switched in (on_fallbacks, on_deltarelay):
+        stock, ours = [], []
+        for switched, runs in [(on_fallbacks, stock), (on_deltarelay, ours)] * 3:
             with switched(model):
-                results.append((call().logits, timer.flushed(call)))
-        (want, stock), (got, ours) = results
-        difference = (got - want).norm() / want.norm()
-        print(f"| {family:10} | {stock:8.0f} | {ours:13.0f} | {stock / ours:8.2f} | {difference:24.1e} |", flush=True)
+                runs.append(timed_prefill(model, input_ids, clock))
+        difference = (ours[0][0] - stock[0][0]).norm() / stock[0][0].norm()
+        for column, part in enumerate(("whole model", "recurrent layers"), 1):
+            before, after = (statistics.median(run[column] for run in runs) for runs in (stock, ours))
+            figures = f"{before:8.0f} | {after:13.0f} | {before / after:8.2f} | {difference:16.1e}"
+            print(f"| {family:10} | {part:16} | {figures} |", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("task", choices=["train", "prefill"])
-    add("--tokens", type=int, help="default: 16,384 to train, 4,096 to prefill")
+    add("--tokens", type=int, help="default: 16,384 to train, 2,048 to prefill")
     add("--vocabulary", type=int, default=32768, help="the logits of Qwen3.5's 248,320 would outweigh four layers")
     add("--device", choices=["cuda", "cpu"], default="cuda", help="for train; the CPU takes a width of 1,024")
+    add("--processor-time", action="store_true", help="for prefill on a busy machine, with one thread")
     add("--no-fla", action="store_true")
     add("--fla-tune", action="store_true", help="let FLA tune, for minutes, instead of replaying its H100 winners")
     add("--fla-convolution", action="store_true", help="add a row with FLA's convolution too, which first tunes")
