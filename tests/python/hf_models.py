@@ -1,6 +1,8 @@
 """Small models of each family, and what stock transformers makes of each document alone."""
 
 import copy
+import inspect
+import sys
 from functools import cache
 
 import pytest
@@ -39,19 +41,30 @@ FAMILIES = {
     "KimiLinear": _LATENT | _DENSE | _EXPERTS | {"num_local_experts": 3, "linear_num_heads": 2, "linear_head_dim": 16},
     "OlmoHybrid": _GDN | _DENSE,
 }
+_FALLBACKS = (
+    "causal_conv1d_fn",
+    "causal_conv1d_update",
+    "chunk_kimi_delta_attention",
+    "recurrent_kimi_delta_attention",
+    "torch_chunk_gated_delta_rule",
+    "torch_recurrent_gated_delta_rule",
+)
 HYBRID = ("linear_attention", "full_attention", "linear_attention")
 
 
 def configuration(family, layers=HYBRID):
     model_class = getattr(transformers, f"{family}ForCausalLM")
     sizes = _SHARED | FAMILIES[family] | {"layer_types": list(layers), "num_hidden_layers": len(layers)}
-    return model_class.config_class(**sizes)
+    return model_class.config_class(**sizes, experts_implementation="eager")
 
 
 @cache
 def _model(family, layers):
     torch.manual_seed(0)
     model = getattr(transformers, f"{family}ForCausalLM")(configuration(family, layers))
+    # Their wrappers would call FLA wherever it is installed, even on the CPU.
+    source = vars(sys.modules[type(model).__module__])
+    source.update({name: inspect.unwrap(source[name]) for name in _FALLBACKS if name in source})
     for name, parameter in model.named_parameters():  # Slow decay lets a leak show.
         if name.endswith(("A_log", "dt_bias")):
             parameter.data.uniform_(-3, -2)

@@ -44,8 +44,7 @@ def test_a_packed_row_equals_each_document_alone(device, family, boundaries):
     if boundaries == "cu_seq_lens_q":
         del batch["position_ids"]
         batch["cu_seq_lens_q"] = torch.tensor([0, *LENGTHS]).cumsum(0).int()
-    with torch.backends.cudnn.flags(allow_tf32=False):
-        assert_agree(run(hf.enable(make_model(family).to(device)), **batch), each_alone(family, LENGTHS))
+    assert_agree(run(hf.enable(make_model(family).to(device)), **batch), each_alone(family, LENGTHS))
 
 
 @every_family
