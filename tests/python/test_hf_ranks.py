@@ -16,6 +16,7 @@ from deltarelay import hf
 from deltarelay._context import context_over
 from hf_models import (
     FAMILIES,
+    HYBRID,
     assert_agree,
     each_alone,
     make_documents,
@@ -27,7 +28,8 @@ from hf_models import (
 from ranks import on_threads
 
 LENGTHS = (70, 1, 2, 37)
-SPLIT_LAYERS = ("linear_attention",) * 2  # HYBRID, once attention takes a context.
+ATTENTION_TAKES_A_CONTEXT = False
+SPLIT_LAYERS = HYBRID if ATTENTION_TAKES_A_CONTEXT else ("linear_attention",) * 2
 
 
 @pytest.fixture
@@ -62,7 +64,7 @@ def summed(results):
 
 
 def check_split(threads, family, ranks, batch, prepare=lambda model: model, **options):
-    if family == "OlmoHybrid" and "full_attention" not in SPLIT_LAYERS:
+    if family == "OlmoHybrid" and not ATTENTION_TAKES_A_CONTEXT:
         pytest.skip("this family needs an attention layer")
     models = [make_model(family, SPLIT_LAYERS) for _ in range(ranks)]
 
