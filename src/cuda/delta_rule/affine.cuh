@@ -52,9 +52,10 @@ DELTARELAY_DEVICE Operand<float> operand_of(float4 top, float4 bottom) {
   return {{{top.x, top.y}, {bottom.x, bottom.y}, {top.z, top.w}, {bottom.z, bottom.w}}};
 }
 
-/// sum += matrix @ operand, for a square matrix. The whole block calls this, with the first panel loaded.
-DELTARELAY_DEVICE void add_product(Block& sum, const Matrix& matrix, Panel& panel, const Block& operand,
-                                   AffineMemory& memory) {
+/// sum += matrix @ operand, for a square matrix. The whole block calls this.
+DELTARELAY_DEVICE void add_product(Block& sum, const Matrix& matrix, const Block& operand, AffineMemory& memory) {
+  Panel panel;
+  panel.load(matrix, 0);
   __syncthreads();
   const int rows = static_cast<int>(blockDim.x) / kWarp * kBlock;
   for (int row = affine_row(); row < (matrix.columns > Panel::kColumns ? kMaxHeadDim : Panel::kColumns); row += rows) {
@@ -73,12 +74,6 @@ DELTARELAY_DEVICE void add_product(Block& sum, const Matrix& matrix, Panel& pane
       multiply_add(sum, operand_of(panel.quads[b][0], panel.quads[b][1]), operand_of(right(0), right(1)));
     }
   }
-}
-
-DELTARELAY_DEVICE void add_product(Block& sum, const Matrix& matrix, const Block& operand, AffineMemory& memory) {
-  Panel panel;
-  panel.load(matrix, 0);
-  add_product(sum, matrix, panel, operand, memory);
 }
 
 }  // namespace deltarelay::cuda

@@ -93,6 +93,9 @@ struct Boundaries {
   StateTensor document_outflow;
 };
 
+/// Whether the norm of a transition is below the threshold, or below its root. Two halves in a row make a whole.
+enum class Fade : std::uint8_t { none, half, whole };
+
 /// Pieces as affine maps: outflow = transition inflow + offset.
 struct Summaries {
   Flow flow = Flow::forward;
@@ -106,8 +109,7 @@ struct Summaries {
   // Index r is the piece that leaves range r. With `whole_documents`, ranges + r is the one that enters and ends there.
   StateTensor offset;
   StateTensor transition;
-  /// [index, HV, kFadeFlags]: whether each 64 rows of the transition have faded to zero.
-  std::uint8_t* faded = nullptr;
+  Fade* fades = nullptr;  ///< [index, HV, kFadeFlags], for each 64 rows of the transition.
 };
 
 inline constexpr int kFadeFlags = kMaxHeadDim / 64;

@@ -30,6 +30,12 @@ struct alignas(16) InversionScratch {
     DELTARELAY_UNROLL
     for (int e = 0; e < 8; ++e) square[block_column(e)][place_of(block_row(0)) + 8 * row_half(e)] = block[e];
   }
+  /// Takes block (`row`, `column`) of -A.
+  DELTARELAY_DEVICE void put(int row, int column, const Block& block) {
+    if (column < row && column + 1 < kTileBlocks) store_right(at(row, column), block);
+    if (column == row) store(at(row, column), block);
+  }
+
   DELTARELAY_DEVICE static Block load_as_stored(const Square& square) {
     return make_block([&](int e) { return square[block_column(e)][place_of(block_row(0)) + 8 * row_half(e)]; });
   }
@@ -73,38 +79,33 @@ DELTARELAY_DEVICE void substitute(InversionScratch::Square& square, const float*
   }
 }
 
-/// The first half of `invert`, before the barrier.
-DELTARELAY_DEVICE void invert_diagonal(const Strip& rows, int block, const float* beta, InversionScratch& scratch) {
-  for_each_block([&](int b) {
-    if (b < block && b + 1 < kTileBlocks) InversionScratch::store_right(scratch.at(block, b), rows[b]);
-  });
-  InversionScratch::store(scratch.at(block, block), pick_block(rows, block));
+/// The first half of `invert`, once the warp's blocks have been `put`.
+DELTARELAY_DEVICE void invert_diagonal(int block, const float* beta, InversionScratch& scratch) {
   __syncwarp();
   substitute(scratch.at(block, block), beta + block * kBlock);
 }
 
-/// The second half: N_IJ = (-A_IJ - sum over J < M <= I of N_IM beta A_MJ) (I + beta N_JJ), from right to left.
-/// `finished(b)` may take each block away as soon as it is complete.
-template <class E, class Finished>
-DELTARELAY_DEVICE void merge_blocks(Strip& rows, int block, const float* beta, InversionScratch& scratch,
-                                    Finished finished) {
+/// The second half, after a barrier: N_IJ = (-A_IJ - sum over J < M <= I of N_IM beta A_MJ) (I + beta N_JJ), from right
+/// to left. `emit(b, block)` takes each of the four.
+template <class E, class Emit>
+DELTARELAY_DEVICE void merge_blocks(int block, const float* beta, InversionScratch& scratch, Emit emit) {
+  Block rows[kTileBlocks - 1];
+  DELTARELAY_UNROLL
+  for (int b = 0; b + 1 < kTileBlocks; ++b)
+    rows[b] = InversionScratch::load_as_stored(scratch.at(block, min(b, block)));
   DELTARELAY_UNROLL
   for (int middle = kTileBlocks - 1; middle >= 0; --middle) {
     if (middle > block) {
-      rows[middle] = {};
-      finished(middle);
+      emit(middle, Block{});
       continue;
     }
-
     const Block weights = column_values(beta + middle * kBlock) * kTruncationMakeup<E>;
     const auto right = [&](int column) { return InversionScratch::load_transposed(scratch.at(middle, column)); };
-    if (middle == block) {
-      rows[middle] = InversionScratch::load_as_stored(scratch.at(middle, middle));
-    } else {
-      multiply_add_wide<E>(rows[middle], rows[middle] * weights, right(middle));
-    }
-    finished(middle);
-    const Block weighted = rows[middle] * weights;
+    Block own = middle + 1 < kTileBlocks ? rows[min(middle, kTileBlocks - 2)]
+                                         : InversionScratch::load_as_stored(scratch.at(middle, middle));
+    if (middle < block && middle + 1 < kTileBlocks) multiply_add_wide<E>(own, own * weights, right(middle));
+    emit(middle, own);
+    const Block weighted = own * weights;
     DELTARELAY_UNROLL
     for (int column = middle - 1; column >= 0; --column) multiply_add_wide<E>(rows[column], weighted, right(column));
   }
@@ -114,9 +115,10 @@ DELTARELAY_DEVICE void merge_blocks(Strip& rows, int block, const float* beta, I
 /// `sync` is their barrier; they need another before `scratch` is written again.
 template <class E, class Barrier>
 DELTARELAY_DEVICE void invert(Strip& rows, int block, const float* beta, InversionScratch& scratch, Barrier sync) {
-  invert_diagonal(rows, block, beta, scratch);
+  for_each_block([&](int b) { scratch.put(block, b, rows[b]); });
+  invert_diagonal(block, beta, scratch);
   sync();
-  merge_blocks<E>(rows, block, beta, scratch, [](int) {});
+  merge_blocks<E>(block, beta, scratch, [&](int b, const Block& merged) { rows[b] = merged; });
 }
 
 /// Turns (N W)^T into U^T = (W + diag(beta) N W)^T, where W is diag(beta) R as it was rounded. With the same W in both

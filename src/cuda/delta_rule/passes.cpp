@@ -15,7 +15,7 @@ Summaries take_summaries(const Problem& problem, const DeltaRuleProblem& source,
   Summaries summaries{.flow = flow, .fade_threshold = source.allow_fade ? source.fade_threshold() : 0};
   summaries.offset = take_states(problem, count, problem.value_dim, arena);
   summaries.transition = take_states(problem, count, problem.key_dim, arena);
-  summaries.faded = arena.take<std::uint8_t>(static_cast<std::size_t>(count) * problem.value_heads * kFadeFlags);
+  summaries.fades = arena.take<Fade>(static_cast<std::size_t>(count) * problem.value_heads * kFadeFlags);
   return summaries;
 }
 
@@ -58,10 +58,11 @@ FoldArguments plan_scan(const Problem& problem, const DeltaRuleProblem& source, 
   FoldArguments fold{.problem = problem,
                      .summaries = ready.bytes > 0 ? take_summaries(problem, source, flow, 2, ready_arena)
                                                   : take_summaries(problem, source, flow, 1, arena)};
+  const int ranges = problem.schedule.cuts_documents() ? problem.schedule.ranges : 0;
   fold.boundaries = {.document_inflow = state_tensor(inflow),
-                     .range_inflow = fold.summaries.offset,
+                     .range_inflow = take_states(problem, ranges, problem.value_dim, arena),
                      .document_outflow = state_tensor(outflow)};
-  fold.boundaries.range_inflow.first = flow == Flow::forward ? 1 : -1;
+
   return fold;
 }
 

@@ -5,20 +5,23 @@
 namespace deltarelay::cuda {
 namespace {
 
-/// One head's summaries, as the links of chains. A link that has faded starts a chain of its own, so that chains run
-/// side by side.
+/// One head's summaries, as the links of chains. Where what came before has faded, a link starts a chain of its own, so
+/// that chains run side by side.
 struct Links {
   const FoldArguments& arguments;
   int head;
 
-  [[nodiscard]] DELTARELAY_DEVICE bool faded(int index) const {
+  [[nodiscard]] DELTARELAY_DEVICE Fade fade(int index) const {
     const Problem& problem = arguments.problem;
-    const uint8_t* flags =
-        arguments.summaries.faded + (static_cast<int64_t>(index) * problem.value_heads + head) * kFadeFlags;
-    bool all = true;
+    const Fade* parts =
+        arguments.summaries.fades + (static_cast<int64_t>(index) * problem.value_heads + head) * kFadeFlags;
+    Fade least = Fade::whole;
     DELTARELAY_UNROLL
-    for (int part = 0; part < kFadeFlags; ++part) all &= flags[min(part, (problem.key_dim - 1) / kTile)] != 0;
-    return all;
+    for (int part = 0; part < kFadeFlags; ++part) {
+      const Fade own = parts[min(part, (problem.key_dim - 1) / kTile)];
+      least = own < least ? own : least;
+    }
+    return least;
   }
   [[nodiscard]] DELTARELAY_DEVICE Matrix offset(int index) const {
     return matrix_of(arguments.summaries.offset, index, head);
@@ -50,32 +53,40 @@ __global__ void __launch_bounds__(kAffineThreads) fold_kernel(const __grid_const
   const Piece piece = link < ranges ? own.leaving(flow) : own.entering(flow);
   if (!piece.present || piece.closes(flow) != (link >= ranges)) return;
   if (summaries.only_document >= 0 && piece.document != summaries.only_document) return;
-  const bool faded = links.faded(link);
-  if (!faded && !piece.opens(flow)) return;
+  const int step = flow == Flow::forward ? 1 : -1;
+  const auto strip_of = [&](int index) {
+    return load_strip(of_transition ? links.transition(index) : links.offset(index), column);
+  };
+  const auto starts_chain = [](Fade before, Fade here) {
+    return here == Fade::whole || (here == Fade::half && before != Fade::none);
+  };
+  const bool continues = !piece.opens(flow) && range - step >= 0 && range - step < ranges;
+  Fade fade = links.fade(link);
+  if (continues && !starts_chain(links.fade(range - step), fade)) return;
 
-  Block carry = load_strip(!of_transition ? links.offset(link) : faded ? Matrix{} : links.transition(link), column);
-  const Matrix inflow = matrix_of(arguments.boundaries.document_inflow, piece.document, links.head);
-  if (!faded && inflow.present()) {
+  // What flows into the first link: nothing, the document's own state, or the offset of the link before.
+  Block carry = of_transition && (fade == Fade::whole || continues) ? Block{} : strip_of(link);
+  const Matrix inflow = continues ? links.offset(range - step)
+                                  : matrix_of(arguments.boundaries.document_inflow, piece.document, links.head);
+  if (fade != Fade::whole && inflow.present() && !of_transition) {
     add_product(carry, links.transition(link), load_strip(inflow, column), memory);
-    store_strip(links.offset(link), column, carry);
   }
 
-  // Nothing in a round waits for memory but its own loads, which start together.
   const Slots slots = slots_of(problem.schedule, piece.document);
   for (bool closed = piece.closes(flow); !closed;) {
-    range += flow == Flow::forward ? 1 : -1;
+    range += step;
     if (range < 0 || range >= ranges) return;
+    store_strip(matrix_of(arguments.boundaries.range_inflow, range, links.head), column, carry);
     closed = flow == Flow::forward ? slots.end <= Range::cut(problem.schedule, range + 1)
                                    : slots.begin >= Range::cut(problem.schedule, range);
     if (closed && !summaries.whole_documents) return;
     link = closed ? ranges + range : range;
-    Panel panel;
-    panel.load(links.transition(link), 0);
-    Block sum = load_strip(of_transition ? Matrix{} : links.offset(link), column);
-    if (links.faded(link)) return;
-    add_product(sum, links.transition(link), panel, carry, memory);
+    const Fade before = fade;
+    fade = links.fade(link);
+    if (starts_chain(before, fade)) return;
+    Block sum = of_transition ? Block{} : strip_of(link);
+    add_product(sum, links.transition(link), carry, memory);
     carry = sum;
-    if (!summaries.whole_documents) store_strip(links.offset(link), column, carry);
   }
   store_strip(
       matrix_of(of_transition ? summaries.document_transition : summaries.document_offset, piece.document, links.head),

@@ -11,7 +11,7 @@ struct FoldArguments {
   Boundaries boundaries;
 };
 
-/// Composes the summaries of each document that spans ranges: into what flows out of each range, in its offset's place,
+/// Composes the summaries of each document that spans ranges: into what flows into each range,
 /// or with `whole_documents` into that document's own summary.
 void fold_summaries(const FoldArguments& arguments, void* stream);
 

@@ -99,18 +99,25 @@ struct WarpRows {
 /// A transition is carried at this multiple, which keeps it clear of float16's subnormals until it has faded.
 inline constexpr float kTransitionScale = 256;
 
-/// Whether a warp's rows of a transition are within their share of the threshold on its Frobenius norm.
-DELTARELAY_DEVICE bool has_faded(const Summaries& summaries, float squared_norm, int key_dim) {
-  const float threshold = summaries.fade_threshold * kTransitionScale;
+/// The square of a transition's Frobenius norm, were all its rows like those of a warp.
+DELTARELAY_DEVICE float whole_squared_norm(float squared_norm, int key_dim) {
   const int warps = (key_dim + kBlock - 1) / kBlock;
-  return squared_norm * static_cast<float>(warps) < threshold * threshold;
+  return squared_norm * static_cast<float>(warps) / (kTransitionScale * kTransitionScale);
+}
+
+DELTARELAY_DEVICE bool has_faded(const Summaries& summaries, float squared_norm, int key_dim) {
+  return whole_squared_norm(squared_norm, key_dim) < summaries.fade_threshold * summaries.fade_threshold;
+}
+
+DELTARELAY_DEVICE bool has_half_faded(const Summaries& summaries, float squared_norm, int key_dim) {
+  return whole_squared_norm(squared_norm, key_dim) < summaries.fade_threshold;
 }
 
 /// Where the summary of one piece and head goes.
 struct SummaryPlace {
   Matrix offset;
   Matrix transition;
-  uint8_t* faded;
+  Fade* fades;
 };
 
 DELTARELAY_DEVICE SummaryPlace summary_place(const Summaries& summaries, const Problem& problem, const Piece& piece,
@@ -121,7 +128,7 @@ DELTARELAY_DEVICE SummaryPlace summary_place(const Summaries& summaries, const P
   }
   const int index = piece.closes(summaries.flow) ? problem.schedule.ranges + range : range;
   return {matrix_of(summaries.offset, index, head), matrix_of(summaries.transition, index, head),
-          summaries.faded + (static_cast<int64_t>(index) * problem.value_heads + head) * kFadeFlags};
+          summaries.fades + (static_cast<int64_t>(index) * problem.value_heads + head) * kFadeFlags};
 }
 
 /// The pieces of a range that need a summary: the one that leaves it, and those of the documents that are asked for.

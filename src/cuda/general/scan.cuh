@@ -122,7 +122,10 @@ DELTARELAY_DEVICE void run_scan(const ScanArguments& arguments) {
       const SummaryPlace place = summary_place(arguments.summaries, problem, piece, task.range, task.head);
       offset.store(place.offset, task.first_row(), task.value_tile * kTile, 1 / kTransitionScale);
       if (task.value_tile != 0) continue;
-      if (place.faded != nullptr && thread_index() == 0) place.faded[task.state_tile] = faded ? 1 : 0;
+      const bool half =
+          sync_barrier_all(0, kWarpgroup, has_half_faded(arguments.summaries, state.squared_norm(), problem.key_dim));
+      if (place.fades != nullptr && thread_index() == 0)
+        place.fades[task.state_tile] = faded ? Fade::whole : half ? Fade::half : Fade::none;
       destination = place.transition;
     }
     state.store(destination, task.first_row(), 0, faded ? 0 : arguments.summarize ? 1 / kTransitionScale : 1);

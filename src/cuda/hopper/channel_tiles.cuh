@@ -29,33 +29,6 @@ struct ChannelTiles {
   TilePair<Bfloat16>& earlier_keys;  ///< Scratch for K-.
 };
 
-/// The sums of q q, k k and q k over a warp's rows. Only the threads that hold a block's diagonal have theirs.
-struct RowProducts {
-  RowValues query_query;
-  RowValues key_key;
-  RowValues query_key;
-};
-
-template <bool kQueries, class E>
-DELTARELAY_DEVICE RowProducts row_products(const ChannelTiles<E>& tiles, int warp) {
-  Block query_query = {};
-  Block key_key = {};
-  Block query_key = {};
-  DELTARELAY_UNROLL
-  for (int b = 0; b < 2 * kTileBlocks; ++b) {
-    const Tile<E>& k = tiles.k[b / kTileBlocks];
-    const Operand<E> keys = k.load_right(warp, b % kTileBlocks);
-    multiply_add(key_key, k.load(warp, b % kTileBlocks), keys);
-    if constexpr (kQueries) {
-      const Tile<E>& q = tiles.q[b / kTileBlocks];
-      const Operand<E> queries = q.load(warp, b % kTileBlocks);
-      multiply_add(query_query, queries, q.load_right(warp, b % kTileBlocks));
-      multiply_add(query_key, queries, keys);
-    }
-  }
-  return {diagonal_of(query_query), diagonal_of(key_key), diagonal_of(query_key)};
-}
-
 /// A thread's channels of G, counted from the start of its warp's block.
 class BlockGates {
  public:

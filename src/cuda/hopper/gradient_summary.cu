@@ -10,10 +10,10 @@ struct GradientSummaryStep {
 
   DELTARELAY_DEVICE static void run(const Turn<Config>& turn, State& transition, State& offset) {
     Strip output;
-    lean_step(turn, transition, output, false, [] {});
+    forward_step(turn, transition, output, false, [] {});
     OperandStrip<E> operands;
     turn.wait_for_values();
-    turn.start_update(offset, turn.left_side(operands, output), turn.stage().values);
+    turn.start_update(offset, turn.left_side(operands, [&](int b) { return output[b]; }), turn.stage().values);
     finish(offset.strips[0], offset.strips[1]);
   }
 };

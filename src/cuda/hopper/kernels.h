@@ -34,7 +34,7 @@ enum class ScanKind : std::uint8_t {
   outputs,
   state_summary,
   gradient_summary,
-  saved_gradient_summary,  ///< KDA's, with N and P as the forward saved them.
+  saved_gradient_summary,  ///< With N, P and the tokens' scalars as the forward saved them.
 };
 
 struct ScanArguments {

@@ -1,18 +1,18 @@
-// GDN's producer: the warpgroup that works out a chunk's N and P, which do not depend on the state. Its products wait
-// behind the consumers', so each starts well before it is needed: Q K^T during the inversion, and K K^T a turn ahead.
+// GDN's producers: the warpgroups that work out a chunk's N and P, which do not depend on the state.
 #pragma once
 
 #include "cuda/hopper/scan_memory.cuh"
 
 namespace deltarelay::cuda::hopper {
 
-/// Starts left K^T, from the tiles as they were loaded.
+/// left K^T, from the tiles as they were loaded.
 template <class E>
-DELTARELAY_DEVICE void start_times_keys(Strip& product, const TilePair<E>& left, const TilePair<E>& keys) {
+DELTARELAY_DEVICE void times_keys(Strip& product, const TilePair<E>& left, const TilePair<E>& keys) {
   begin();
   set_product(product, plain(left[0]), transposed(keys[0]));
   add_product(product, plain(left[1]), transposed(keys[1]));
   commit_products();
+  finish(product);
 }
 
 /// The norms of a warp's keys, from the diagonal of K K^T.
@@ -49,58 +49,57 @@ DELTARELAY_DEVICE void decay_pairs(const Strip& product, const TokenScalars<fals
   });
 }
 
-/// N = -(I + A diag(beta))^-1 A, into the stage. Q K^T starts on the way.
+/// N = -(I + A diag(beta))^-1 A, into the stage.
 template <class Config>
-DELTARELAY_DEVICE void publish_inverse(const ScanContext<Config>& context, int turn, const Strip& key_key,
-                                       Strip& query_key) {
-  ScanMemory<Config>& memory = context.memory;
+DELTARELAY_DEVICE void publish_inverse(const ScanContext<Config>& context, int turn) {
   using E = typename Config::E;
+  ScanMemory<Config>& memory = context.memory;
   const Role role = context.role;
   auto& tokens = memory.tokens(turn);
-  memory.keys_ready.wait(turn);
+  InversionScratch& scratch = memory.scratch_of(turn);
+  Strip key_key;
+  memory.wait_for_keys(turn);
+  times_keys(key_key, memory.keys(turn), memory.keys(turn));
+  memory.scalars_ready.wait(turn);
   publish_key_norms(tokens, context.problem, key_key, role.warp);
   role.sync();
-  Strip rows;
   decay_pairs(key_key, tokens, role.warp, row_values(tokens.key_norm + role.warp * kBlock) * RowValues{-1, -1}, 0,
-              [&](int b, const Block& block) { rows[b] = block; });
-  invert_diagonal(rows, role.warp, tokens.beta, memory.scratch);
+              [&](int b, const Block& block) { scratch.put(role.warp, b, block); });
+  invert_diagonal(role.warp, tokens.beta, scratch);
   role.sync();
-  if constexpr (Config::kQueries) start_times_keys(query_key, memory.queries(turn), memory.keys(turn));
   memory.stage_free.wait(turn - 2);
-  merge_blocks<E>(rows, role.warp, tokens.beta, memory.scratch,
-                  [&](int b) { store_block(memory.stages[turn % 2].inverse, role.warp, b, round_to<E>(rows[b])); });
-  if constexpr (Config::kQueries) finish(query_key);
+  merge_blocks<E>(role.warp, tokens.beta, scratch, [&](int b, const Block& block) {
+    store_block(memory.stages[turn % 2].inverse, role.warp, b, round_to<E>(block));
+  });
 }
 
 /// P = lower(Q+ K-^T), into the stage.
 template <class Config>
-DELTARELAY_DEVICE void publish_scores(const ScanContext<Config>& context, int turn, const Strip& query_key) {
-  const auto& tokens = context.memory.tokens(turn);
+DELTARELAY_DEVICE void publish_scores(const ScanContext<Config>& context, int turn) {
+  ScanMemory<Config>& memory = context.memory;
+  const auto& tokens = memory.tokens(turn);
   const int warp = context.role.warp;
   const float scale = context.problem.scale;
+  Strip query_key;
+  times_keys(query_key, memory.queries(turn), memory.keys(turn));
   decay_pairs(query_key, tokens, warp, row_values(tokens.query_norm + warp * kBlock) * RowValues{scale, scale}, 1,
               [&](int b, const Block& block) {
-                store_block(context.memory.stages[turn % 2].scores, warp, b, round_to<typename Config::E>(block));
+                store_block(memory.stages[turn % 2].scores, warp, b, round_to<typename Config::E>(block));
               });
 }
 
 template <class Config>
 DELTARELAY_DEVICE void produce_head_decay(const ScanContext<Config>& context) {
   ScanMemory<Config>& memory = context.memory;
-  Strip query_key = {};
-  for (int turn = 0;; ++turn) {
-    // Past the last turn this multiplies stale tiles, which spares the assembler a choice.
-    const bool exists = memory.has_turn(turn);
-    if (exists) memory.wait_for_keys(turn);
-    Strip key_key;
-    start_times_keys(key_key, memory.keys(turn), memory.keys(turn));
-    if (turn > 0) {
-      if constexpr (Config::kQueries) publish_scores(context, turn - 1, query_key);
-      hand_over(context, turn - 1);
+  for (int turn = context.role.group - kConsumers; memory.has_turn(turn); turn += Config::kProducers) {
+    if constexpr (Config::kLoadsTriangles) {
+      memory.stage_free.wait(turn - 2);
+    } else {
+      publish_inverse(context, turn);
     }
-    finish(key_key);
-    if (!exists) return;
-    publish_inverse(context, turn, key_key, query_key);
+    memory.keys_ready.wait(turn);
+    if constexpr (Config::kQueries && !Config::kLoadsTriangles) publish_scores(context, turn);
+    hand_over(context, turn);
   }
 }
 

@@ -84,10 +84,10 @@ DELTARELAY_DEVICE void steep_channel_products(Strip& key_key, Strip& query_key, 
   sums.finish(key_key, query_key);
 }
 
-/// KDA's K+ K-^T and Q+ K-^T, its decayed tiles, and the norms.
+/// KDA's K+ K-^T and Q+ K-^T and its decayed tiles. `gates` has been requested.
 template <class Config>
 DELTARELAY_DEVICE void channel_products(Strip& key_key, Strip& query_key, const ScanContext<Config>& context,
-                                        const Gate& gate, int turn) {
+                                        const Gate& gate, BlockGates& gates, int turn) {
   using E = typename Config::E;
   ScanMemory<Config>& memory = context.memory;
   ChannelExchange& exchange = memory.channel_exchange;
@@ -97,24 +97,12 @@ DELTARELAY_DEVICE void channel_products(Strip& key_key, Strip& query_key, const 
   const ChannelTiles<E> tiles{memory.queries(turn), memory.keys(turn), memory.exit_keys(turn),
                               reinterpret_cast<TilePair<Bfloat16>&>(memory.stages[turn % 2].inverse)};
 
-  // Where the registers allow it, g is on its way during the sums.
-  constexpr bool kEarlyGates = !Config::kQueries || Config::kProducerRegisters > 128;
-  BlockGates gates;
-  if (kEarlyGates) gates.request(context.problem.g, chunk, context.head(), role.warp);
-  memory.wait_for_keys(turn);
-  const RowProducts rows = row_products<Config::kQueries>(tiles, role.warp);
   role.sync();  // the exchange takes the place of the last inversion's scratch
-  const auto publish_norms = [&](const RowValues& squares, float* norms) {
-    visit_diagonal(squares,
-                   [&](int row, float x) { norms[role.warp * kBlock + row] = norm_factor(context.problem, x); });
-  };
-  if (Config::kQueries) publish_norms(rows.query_query, memory.tokens(turn).query_norm);
-  publish_norms(rows.key_key, memory.tokens(turn).key_norm);
-  if (!kEarlyGates) gates.request(context.problem.g, chunk, context.head(), role.warp);
   gates.accumulate(context.problem.g.dtype, gate, memory.bias, chunk.length - role.warp * kBlock,
                    Config::kLoadsTriangles);
   exchange.totals[role.warp][lane_index()] = {gates.total(0), gates.total(1), gates.total(2), gates.total(3)};
 
+  memory.keys_ready.wait(turn);
   if (role.sync_all(Config::kLoadsTriangles || gates.mild())) {
     const BlockPlace place(exchange, role.warp);
     if (role.warp == 0) {
@@ -134,20 +122,20 @@ DELTARELAY_DEVICE void channel_products(Strip& key_key, Strip& query_key, const 
                                                                                    role.warp);
       // Under fast decay the diagonal is most of the output, so it takes the unrounded product.
       for_each_block([&](int b) {
-        if (Config::kQueries && b >= role.warp) query_key[b] = with_diagonal(query_key[b], rows.query_key);
+        if (Config::kQueries && b >= role.warp)
+          query_key[b] = with_diagonal(query_key[b], row_values(memory.tokens(turn).query_key + role.warp * kBlock));
       });
     }
   } else if constexpr (!Config::kLoadsTriangles) {
     steep_channel_products(key_key, query_key, context, gate, turn);
   }
-  memory.keys_ready.wait(turn);
   if constexpr (!Config::kLoadsTriangles) role.sync();
 }
 
-/// N and P from the products, into the stage.
-template <class Config>
-DELTARELAY_DEVICE void publish_triangles(const ScanContext<Config>& context, int turn, Strip& key_key,
-                                         Strip& query_key) {
+/// N and P from the products, into the stage. `meanwhile()` finds the registers of P free.
+template <class Config, class Meanwhile>
+DELTARELAY_DEVICE void publish_triangles(const ScanContext<Config>& context, int turn, Strip& key_key, Strip& query_key,
+                                         Meanwhile meanwhile) {
   ScanMemory<Config>& memory = context.memory;
   const auto& tokens = memory.tokens(turn);
   auto& stage = memory.stages[turn % 2];
@@ -159,6 +147,7 @@ DELTARELAY_DEVICE void publish_triangles(const ScanContext<Config>& context, int
                  [&](int b) { return column_values(tokens.key_norm + b * kBlock); });
   memory.stage_free.wait(turn - 2);
   if constexpr (Config::kQueries) store_rows(stage.scores, warp, query_key);
+  meanwhile();
   invert<typename Config::E>(key_key, warp, tokens.beta, memory.scratch, [&] { context.role.sync(); });
   store_rows(stage.inverse, warp, key_key);
 }
@@ -171,11 +160,22 @@ DELTARELAY_DEVICE void produce_channel_decay(const ScanContext<Config>& context)
     const int channel = thread_index() % kWarpgroup;
     memory.bias[channel] = head_value(context.problem.dt_bias, context.head(), channel);
   }
+  // Where the registers allow it, the next turn's g is on its way during the inversion.
+  constexpr bool kEarlyGates = Config::kProducerRegisters > 128;
+  BlockGates gates;
+  const auto request = [&](int turn) {
+    gates.request(context.problem.g, memory.ticket(turn).step.chunk, context.head(), context.role.warp);
+  };
   for (int turn = 0; memory.has_turn(turn); ++turn) {
+    if (!kEarlyGates || turn == 0) request(turn);
     Strip key_key;
     Strip query_key = {};
-    channel_products(key_key, query_key, context, gate, turn);
-    if constexpr (!Config::kLoadsTriangles) publish_triangles(context, turn, key_key, query_key);
+    channel_products(key_key, query_key, context, gate, gates, turn);
+    if constexpr (!Config::kLoadsTriangles) {
+      publish_triangles(context, turn, key_key, query_key, [&] {
+        if (kEarlyGates) request(memory.has_turn(turn + 1) ? turn + 1 : turn);
+      });
+    }
     hand_over(context, turn);
   }
 }

@@ -1,5 +1,5 @@
 // A scan over one range of one head. Two consumer warpgroups each hold 64 columns of the state, transposed, in float32
-// accumulators. A third prepares the next chunk, and a fourth moves data.
+// accumulators. One or two more prepare the next chunks, and the last moves data.
 #pragma once
 
 #include "cuda/device/launch.cuh"
@@ -42,11 +42,11 @@ struct Turn : ScanContext<Config> {
     add_product(c, plain(a[1]), transposed(tiles[1]));
   }
 
-  /// Makes strip diag(factors), rounded, the left side of the next product: in `operands`, or in a summary in a tile.
-  DELTARELAY_DEVICE decltype(auto) left_side(OperandStrip<E>& operands, const Strip& strip,
-                                             const float* factors = nullptr) const {
+  /// Makes `block(b)`, rounded, the left side of the next product: in `operands`, or in a summary in a tile.
+  template <class Blocks>
+  DELTARELAY_DEVICE decltype(auto) left_side(OperandStrip<E>& operands, Blocks block) const {
     for_each_block([&](int b) {
-      operands[b] = round_to<E>(factors == nullptr ? strip[b] : strip[b] * column_values(factors + b * kBlock));
+      operands[b] = round_to<E>(block(b));
       if constexpr (Config::kSummary) store_block(memory.operands[role.group], role.warp, b, operands[b]);
     });
     if constexpr (Config::kSummary) {
@@ -98,20 +98,24 @@ struct SummaryConsumer {
     offset = {};
   }
 
-  DELTARELAY_DEVICE static void store(const Turn<Config>& turn, const Piece& piece, bool faded, State& transition,
+  DELTARELAY_DEVICE static void store(const Turn<Config>& turn, const Piece& piece, Transition size, State& transition,
                                       State& offset) {
+    const bool faded = size == Transition::faded;
     const SummaryPlace place =
         summary_place(turn.arguments.summaries, turn.problem, piece, turn.range_index(), turn.head());
     store_summary(offset, place.offset, turn.first_row(), 1 / kTransitionScale);
     // Nobody reads a transition that is marked as faded.
-    if (!faded || place.faded == nullptr)
+    if (!faded || place.fades == nullptr)
       store_summary(transition, place.transition, turn.first_row(), faded ? 0 : 1 / kTransitionScale);
-    if (place.faded != nullptr && turn.role.leads()) place.faded[turn.role.group] = faded ? 1 : 0;
+    if (place.fades != nullptr && turn.role.leads()) {
+      place.fades[turn.role.group] = faded ? Fade::whole : size == Transition::half_faded ? Fade::half : Fade::none;
+    }
   }
 
   /// A warp's rows count as small at an eighth of the identity's.
   DELTARELAY_DEVICE static Transition measure(const Summaries& summaries, float squared_norm) {
     if (has_faded(summaries, squared_norm, kHeadDim)) return Transition::faded;
+    if (has_half_faded(summaries, squared_norm, kHeadDim)) return Transition::half_faded;
     return squared_norm < kBlock * kTransitionScale * kTransitionScale / 64 ? Transition::small : Transition::large;
   }
 
@@ -122,7 +126,7 @@ struct SummaryConsumer {
     if (summaries.whole_documents && summaries.only_document < 0) {
       for_each_empty_document(turn.problem.schedule, turn.range_index(), [&](const Piece& piece) {
         start(turn, transition, offset);
-        store(turn, piece, false, transition, offset);
+        store(turn, piece, Transition::large, transition, offset);
       });
     }
     for (; turn.exists(); ++turn.number) {
@@ -135,24 +139,21 @@ struct SummaryConsumer {
         turn.release();
       }
       const Piece piece = turn.ticket().step.piece();
-      const bool faded = turn.ticket().transition == Transition::faded;
+      const Transition size = turn.ticket().transition;
       turn.release();
-      store(turn, piece, faded, transition, offset);
+      store(turn, piece, size, transition, offset);
     }
   }
 };
 
-inline constexpr int kScanThreads = 4 * kWarpgroup;
-
-template <int kRegisters>
+template <class Config, int kRegisters>
 DELTARELAY_DEVICE void set_registers() {
-  constexpr int kAtLaunch = 65536 / kScanThreads;
-  if constexpr (kRegisters > kAtLaunch) grow_registers<kRegisters>();
-  if constexpr (kRegisters < kAtLaunch) shrink_registers<kRegisters>();
+  if constexpr (kRegisters > Config::kLaunchRegisters) grow_registers<kRegisters>();
+  if constexpr (kRegisters < Config::kLaunchRegisters) shrink_registers<kRegisters>();
 }
 
 template <class Config, class Consumer>
-__global__ void __launch_bounds__(kScanThreads, 1) scan_kernel(const __grid_constant__ ScanArguments arguments) {
+__global__ void __launch_bounds__(Config::kThreads, 1) scan_kernel(const __grid_constant__ ScanArguments arguments) {
   const Problem& problem = arguments.problem;
   const ScanContext<Config> context{arguments, problem, shared_memory<ScanMemory<Config>>(), Role::of_this_warp()};
 
@@ -162,8 +163,8 @@ __global__ void __launch_bounds__(kScanThreads, 1) scan_kernel(const __grid_cons
   }
   if (!Config::kSummary) zero_padding(problem.schedule, arguments.output.tensor);
   __syncthreads();
-  if (context.role.group == 3) {
-    set_registers<Config::kMoverRegisters>();
+  if (context.role.group == Config::kGroups - 1) {
+    set_registers<Config, Config::kMoverRegisters>();
     if (context.role.warp == 3) {
       issue_tickets(context);
     } else if (context.role.warp == 2) {
@@ -171,15 +172,15 @@ __global__ void __launch_bounds__(kScanThreads, 1) scan_kernel(const __grid_cons
     } else {
       receive_keys(context);
     }
-  } else if (context.role.group == 2) {
-    set_registers<Config::kProducerRegisters>();
+  } else if (context.role.group >= kConsumers) {
+    set_registers<Config, Config::kProducerRegisters>();
     if constexpr (Config::kPerChannel) {
       produce_channel_decay(context);
     } else {
       produce_head_decay(context);
     }
   } else {
-    set_registers<Config::kConsumerRegisters>();
+    set_registers<Config, Config::kConsumerRegisters>();
     Consumer::run({context});
   }
 }
@@ -188,12 +189,10 @@ template <ScanKind kKind, template <class> class Consumer>
 void launch_scan(const ScanArguments& arguments, void* stream) {
   const Problem& problem = arguments.problem;
   with_variant(problem, [&]<class E, class PerChannel>(E, PerChannel) {
-    // GDN gains nothing from the saved triangles: its norms come from the same products.
-    constexpr bool kRecomputes = kKind == ScanKind::saved_gradient_summary && !PerChannel::value;
-    using Config = ScanConfig<E, PerChannel::value, kRecomputes ? ScanKind::gradient_summary : kKind>;
+    using Config = ScanConfig<E, PerChannel::value, kKind>;
     static_assert(sizeof(ScanMemory<Config>) <= kSharedBytes);
     launch(scan_kernel<Config, Consumer<Config>>,
-           {int64_t{problem.schedule.ranges} * problem.value_heads, kScanThreads, sizeof(ScanMemory<Config>)},
+           {int64_t{problem.schedule.ranges} * problem.value_heads, Config::kThreads, sizeof(ScanMemory<Config>)},
            arguments, stream);
   });
 }

@@ -8,6 +8,9 @@
 
 namespace deltarelay::cuda::hopper {
 
+inline constexpr int kConsumers = 2;
+inline constexpr int kConsumerWarps = 4 * kConsumers;
+
 template <class Element, bool kChannels, ScanKind kScanKind>
 struct ScanConfig {
   using E = Element;
@@ -20,10 +23,17 @@ struct ScanConfig {
   static constexpr Flow kFlow = kQueries ? Flow::forward : Flow::backward;
   using Pieces = std::conditional_t<kSummary, SummaryPieces, AllPieces<kFlow>>;
 
-  // The four warpgroups share 512 registers for each thread. Products cannot use the first 24.
-  static constexpr int kConsumerRegisters = kPerChannel && !kSummary ? 160 : 192;
-  static constexpr int kMoverRegisters = kPerChannel && !kSummary ? 32 : 24;
-  static constexpr int kProducerRegisters = 512 - 2 * kConsumerRegisters - kMoverRegisters;
+  /// A producer's warps wait far more than they issue. Where the registers allow it, two take the chunks in turn.
+  static constexpr int kProducers = kPerChannel || kSummary ? 1 : 2;
+  static constexpr int kGroups = kConsumers + kProducers + 1;
+  static constexpr int kThreads = kGroups * kWarpgroup;
+
+  // The warpgroups share out the registers that they have at launch. Products cannot use the first 24.
+  static constexpr int kLaunchRegisters = 65536 / kThreads / 8 * 8;
+  static constexpr int kConsumerRegisters = kSummary ? 192 : kPerChannel ? 160 : 152;
+  static constexpr int kMoverRegisters = kLoadsTriangles ? 24 : 32;
+  static constexpr int kProducerRegisters =
+      (kGroups * kLaunchRegisters - kConsumers * kConsumerRegisters - kMoverRegisters) / kProducers;
 
   DELTARELAY_DEVICE static Pieces pieces(const ScanArguments& arguments, const Range& range) {
     if constexpr (kSummary) {
@@ -34,10 +44,8 @@ struct ScanConfig {
   }
 };
 
-inline constexpr int kConsumerWarps = 8;
-
 /// How far a summary's transition has shrunk.
-enum class Transition : uint8_t { large, small, faded };
+enum class Transition : uint8_t { large, small, half_faded, faded };
 
 /// What a turn is about.
 struct Ticket {
@@ -82,8 +90,9 @@ struct alignas(16) TokenScalars {
   float beta[kChunk];
   float query_norm[kChunk];
   float key_norm[kChunk];
-  float log2_decay[kPerChannel ? 1 : kChunk];  ///< GDN's G.
-  float leaving[kPerChannel ? 1 : kChunk];     ///< The key's norm, and GDN's decay to the end of the block.
+  float query_key[kPerChannel ? kChunk : 1];               ///< KDA's q . k
+  alignas(16) float log2_decay[kPerChannel ? 1 : kChunk];  ///< GDN's G.
+  float leaving[kPerChannel ? 1 : kChunk];                 ///< The key's norm, and GDN's decay to the end of the block.
 };
 
 template <class Config>
@@ -99,7 +108,10 @@ struct ScanMemory {
   TilePair<E> states[2];  ///< Each consumer's S^T, rounded.
   union {
     Tile<E> operands[2];  ///< A summary has no registers left for them.
-    SavedToken saved_tokens[2][kChunk];
+    struct {
+      SavedToken saved_tokens[2][kChunk];
+      InversionScratch second_scratch;
+    } outputs;
   };
   union {
     InversionScratch scratch;
@@ -114,6 +126,7 @@ struct ScanMemory {
   int head;
   TurnBarrier<kTickets> ticket_ready;
   TurnBarrier<3> keys_loaded;
+  TurnBarrier<3> scalars_ready;
   TurnBarrier<3> keys_ready;
   TurnBarrier<2> values_loaded;
   TurnBarrier<2> prepared;
@@ -128,6 +141,10 @@ struct ScanMemory {
   DELTARELAY_DEVICE auto& tokens(unsigned turn) { return token_slots[turn % kKeySlots]; }
   DELTARELAY_DEVICE auto& ticket(unsigned turn) { return tickets[turn % kTickets]; }
 
+  DELTARELAY_DEVICE InversionScratch& scratch_of(unsigned turn) {
+    return turn % Config::kProducers == 0 ? scratch : outputs.second_scratch;
+  }
+
   /// Waits for the ticket, and returns whether there is such a turn.
   DELTARELAY_DEVICE bool has_turn(unsigned turn) {
     ticket_ready.wait(turn);
@@ -141,6 +158,7 @@ struct ScanMemory {
   DELTARELAY_DEVICE void initialize_barriers() {
     ticket_ready.initialize(1);
     keys_loaded.initialize(1);
+    scalars_ready.initialize(1);
     keys_ready.initialize(2);
     values_loaded.initialize(1);
     prepared.initialize(4);
@@ -176,7 +194,7 @@ DELTARELAY_DEVICE void publish_scales(const ScanContext<Config>& context, unsign
   set_scales<Config::kPerChannel>(scalars.scales, token, own, context.problem.scale,
                                   tokens.log2_decay[Config::kPerChannel ? 0 : kChunk - 1]);
   if (!Config::kPerChannel && token == kChunk - 1) scalars.decay[0] = exp2_approx(own.log2_decay);
-  if (!Config::kSummary) memory.saved_tokens[turn % 2][token] = own;
+  if (!Config::kSummary) memory.outputs.saved_tokens[turn % 2][token] = own;
 }
 
 /// The producer's last step. The first two warps have the least of the triangles to do, so they take the scales.

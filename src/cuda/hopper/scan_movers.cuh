@@ -43,6 +43,15 @@ DELTARELAY_DEVICE void prefetch_scalars(const TokenTensor& tensor, const Chunk& 
   }
 }
 
+/// Of the lanes' values.
+DELTARELAY_DEVICE Transition largest(Transition own) {
+  const auto any = [&](Transition size) { return __ballot_sync(kAllLanes, own == size) != 0; };
+  return any(Transition::large)        ? Transition::large
+         : any(Transition::small)      ? Transition::small
+         : any(Transition::half_faded) ? Transition::half_faded
+                                       : Transition::faded;
+}
+
 /// Starts one turn. Its q and k wait in the L2 cache until their tiles are free. Returns whether the piece has faded.
 template <class Config>
 DELTARELAY_DEVICE bool issue_ticket(const ScanContext<Config>& context, const Piece& piece, int step, int head,
@@ -60,17 +69,21 @@ DELTARELAY_DEVICE bool issue_ticket(const ScanContext<Config>& context, const Pi
   }
   // Each token's scalars have a sector to themselves, and would take longer from memory than a turn does.
   const Chunk ahead = piece.chunk(min(step + 2, piece.chunks() - 1), Config::kFlow);
-  prefetch_scalars(context.problem.beta, ahead, head);
-  if (!Config::kPerChannel) prefetch_scalars(context.problem.g, ahead, head);
+  if constexpr (Config::kLoadsTriangles) {
+    prefetch_sector(saved_tokens(arguments.saved, context.problem, ahead, head) +
+                    min(2 * lane_index(), ahead.length - 1));
+  } else {
+    prefetch_scalars(context.problem.beta, ahead, head);
+    if (!Config::kPerChannel) prefetch_scalars(context.problem.g, ahead, head);
+  }
 
   constexpr int kLag = ScanMemory<Config>::kKeySlots;
   memory.consumed.wait(turn - kLag);
-  const auto everywhere = [&](Transition least) {
-    return Config::kSummary && step >= kLag &&
-           __ballot_sync(kAllLanes, memory.transitions[(turn - kLag) % 3][lane_index() % kConsumerWarps] < least) == 0;
-  };
-  const bool small = everywhere(Transition::small);
-  const bool faded = everywhere(Transition::faded);
+  Transition transition = Transition::large;
+  if (Config::kSummary && step >= kLag) {
+    transition = largest(memory.transitions[(turn - kLag) % 3][lane_index() % kConsumerWarps]);
+  }
+  const bool faded = transition == Transition::faded;
   if (lane_index() == 0) {
     PhaseBarrier& loaded = memory.keys_loaded[turn];
     loaded.arrive_expecting((Config::kQueries ? 4 : 2) * kTileBytes);
@@ -80,7 +93,7 @@ DELTARELAY_DEVICE bool issue_ticket(const ScanContext<Config>& context, const Pi
     ticket.step = {piece, step, Config::kFlow};
     ticket.step.last |= faded;
     ticket.piece_step = step;
-    ticket.transition = faded ? Transition::faded : small ? Transition::small : Transition::large;
+    ticket.transition = transition;
     ticket.saved_state = context.saving() && !chunk.starts_document
                              ? saved_state(arguments.saved, context.problem, chunk, head)
                              : nullptr;
@@ -101,9 +114,11 @@ DELTARELAY_DEVICE void issue_tickets(const ScanContext<Config>& context) {
       if (issue_ticket(context, piece, step, head, turn++)) break;
     }
   }
-  context.memory.consumed.wait(turn - 3);
-  if (lane_index() == 0) context.memory.ticket(turn).step.chunk.length = 0;
-  arrive_as_warp(context.memory.ticket_ready[turn]);
+  for (const int end = turn + Config::kProducers; turn < end; ++turn) {
+    context.memory.consumed.wait(turn - 3);
+    if (lane_index() == 0) context.memory.ticket(turn).step.chunk.length = 0;
+    arrive_as_warp(context.memory.ticket_ready[turn]);
+  }
 }
 
 /// Stores a turn's output, and what the backward needs of its stage.
@@ -119,7 +134,7 @@ DELTARELAY_DEVICE void store_stage(const ScanContext<Config>& context, const Chu
     const Saved& saved = arguments.saved;
     store_bytes_async(saved_triangle(saved, context.problem, chunk, head, 0), &stage.inverse, chunk.length * kRowBytes);
     store_bytes_async(saved_triangle(saved, context.problem, chunk, head, 1), &stage.scores, chunk.length * kRowBytes);
-    store_bytes_async(saved_tokens(saved, context.problem, chunk, head), context.memory.saved_tokens[turn % 2],
+    store_bytes_async(saved_tokens(saved, context.problem, chunk, head), context.memory.outputs.saved_tokens[turn % 2],
                       chunk.length * sizeof(SavedToken));
   }
   commit_stores();
@@ -158,48 +173,77 @@ DELTARELAY_DEVICE void move_values(const ScanContext<Config>& context) {
   }
 }
 
-/// The order of a row's vectors does not matter here, so neighbouring rows just start at different banks.
-template <class E>
-DELTARELAY_DEVICE float sum_of_squares(const TilePair<E>& tiles, int row) {
-  const auto* vectors = reinterpret_cast<const uint4*>(tiles);
-  float sums[2] = {};
+/// Writes `finish(a . b)` for each of a warp's 32 tokens.
+template <class E, class Finish>
+DELTARELAY_DEVICE void write_row_products(float* results, const TilePair<E>& a, const TilePair<E>& b, int warp,
+                                          Finish finish) {
   DELTARELAY_NO_UNROLL
-  for (int i = 0, first = 8 * row + row % 8; i < 8; ++i) {
-    const uint4 left = vectors[first ^ i];
-    const uint4 right = vectors[(first ^ i) + kTileBytes / 16];
-    const uint32_t pairs[8] = {left.x, left.y, left.z, left.w, right.x, right.y, right.z, right.w};
-    DELTARELAY_UNROLL
-    for (int e = 0; e < 16; ++e)
-      sums[e % 2] += unpack_pair<E>(pairs[e / 2], e % 2) * unpack_pair<E>(pairs[e / 2], e % 2);
+  for (int row = 2 * warp; row < 2 * warp + 2; ++row) {
+    Block sums = {};
+    DELTARELAY_NO_UNROLL
+    for (int i = 0; i < 2 * kTileBlocks; ++i) {
+      multiply_add(sums, a[i / kTileBlocks].load(row, i % kTileBlocks),
+                   b[i / kTileBlocks].load_right(row, i % kTileBlocks));
+    }
+    visit_diagonal(sums, [&](int token, float x) { results[row * kBlock + token] = finish(x); });
   }
-  return sums[0] + sums[1];
 }
 
-/// Two warps fill in the ticket's scalars and clear the tail of q and k. For GDN they also take the norms of q.
+/// The norms that the producer's products do not give, and KDA's q . k.
+template <class Config>
+DELTARELAY_DEVICE void write_norms(const ScanContext<Config>& context, int turn) {
+  ScanMemory<Config>& memory = context.memory;
+  auto& tokens = memory.tokens(turn);
+  const int warp = context.role.warp;
+  const auto write = [&](float* norms, const auto& tiles) {
+    if (context.problem.normalize_qk) {
+      write_row_products(norms, tiles, tiles, warp, [](float squares) { return rsqrt_approx(squares + kNormEpsilon); });
+    } else {
+      norms[warp * kWarp + lane_index()] = 1;
+    }
+  };
+  if constexpr (Config::kQueries) write(tokens.query_norm, memory.queries(turn));
+  if constexpr (Config::kPerChannel) write(tokens.key_norm, memory.keys(turn));
+  if constexpr (Config::kPerChannel && Config::kQueries) {
+    write_row_products(tokens.query_key, memory.queries(turn), memory.keys(turn), warp, [](float x) { return x; });
+  }
+}
+
+/// A token's scalars as the forward saved them.
+template <class Config>
+DELTARELAY_DEVICE void copy_saved_token(const ScanContext<Config>& context, int turn, int token) {
+  const Chunk& chunk = context.memory.ticket(turn).step.chunk;
+  const SavedToken saved =
+      saved_tokens(context.arguments.saved, context.problem, chunk, context.head())[min(token, chunk.length - 1)];
+  auto& tokens = context.memory.tokens(turn);
+  tokens.beta[token] = token < chunk.length ? saved.beta : 0;
+  tokens.query_norm[token] = saved.query_norm;
+  tokens.key_norm[token] = saved.key_norm;
+  if (!Config::kPerChannel) tokens.log2_decay[token] = saved.log2_decay;
+}
+
+/// Two warps fill in each token's scalars, and clear the tail of q and k.
 template <class Config>
 DELTARELAY_DEVICE void receive_keys(const ScanContext<Config>& context) {
   ScanMemory<Config>& memory = context.memory;
-  const int token = thread_index() % kChunk;
-  for (int turn = 0;; ++turn) {
-    memory.ticket_ready.wait(turn);
-    const int length = memory.ticket(turn).step.chunk.length;
-    if (length == 0) return;
-    if (context.role.warp == 0)
+  for (int turn = 0; memory.has_turn(turn); ++turn) {
+    if constexpr (Config::kLoadsTriangles) {
+      copy_saved_token(context, turn, thread_index() % kChunk);
+    } else if (context.role.warp == 0) {
       write_token_scalars(context, memory.ticket(turn).step.chunk, context.head(), memory.tokens(turn));
+      arrive_as_warp(memory.scalars_ready[turn]);
+    }
     memory.keys_loaded.wait(turn);
-    if (length < kChunk) {
+    if (const int length = memory.ticket(turn).step.chunk.length; length < kChunk) {
       DELTARELAY_NO_UNROLL
       for (int half = 0; half < 2; ++half) {
         clear_tail<kChunk>(memory.keys(turn)[half], length);
         if (Config::kQueries) clear_tail<kChunk>(memory.queries(turn)[half], length);
       }
       fence_shared_for_async();
+      sync_barrier(1 + context.role.group, kChunk);
     }
-    if constexpr (!Config::kPerChannel && Config::kQueries) {
-      const bool wanted = context.problem.normalize_qk && token < length;
-      memory.tokens(turn).query_norm[token] =
-          wanted ? norm_factor(context.problem, sum_of_squares(memory.queries(turn), token)) : 1;
-    }
+    if constexpr (!Config::kLoadsTriangles) write_norms(context, turn);
     arrive_as_warp(memory.keys_ready[turn]);
   }
 }

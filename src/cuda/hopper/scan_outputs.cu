@@ -23,15 +23,10 @@ struct OutputConsumer {
   DELTARELAY_DEVICE static void step(const Turn<Config>& turn, State& state) {
     const auto save = [&] { save_state(turn); };
     Strip output;
-    if constexpr (Config::kPerChannel) {
-      lean_step(turn, state, output, turn.saving(), save);
-    } else {
-      overlapped_step(turn, state, output, turn.saving(), save);
-    }
+    forward_step(turn, state, output, turn.saving(), save);
     store_columns(turn.stage().values[turn.role.group], turn.role.warp, output);
     fence_shared_for_async();
     wait_for_store_reads();
-    finish(state.strips[0], state.strips[1]);
   }
 
   DELTARELAY_DEVICE static void run(Turn<Config> turn) {
