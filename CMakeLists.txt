@@ -29,6 +29,9 @@ add_library(deltarelay_internal STATIC
   src/ops/attention_band.cpp
   src/ops/backends.cpp
   src/parallel/agreement.cpp
+  src/parallel/attention_balance.cpp
+  src/parallel/attention_executor.cpp
+  src/parallel/attention_plan.cpp
   src/parallel/costs.cpp
   src/parallel/executor.cpp
   src/parallel/halo.cpp
@@ -42,6 +45,7 @@ add_library(deltarelay_internal STATIC
   src/parallel/plan_recursive_doubling.cpp
   src/parallel/planners.cpp
   src/parallel/schedule.cpp
+  src/parallel/shipment.cpp
   src/parallel/ulysses.cpp)
 target_link_libraries(deltarelay_internal PUBLIC deltarelay_options)
 add_subdirectory(src/cpu)

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
@@ -30,6 +31,17 @@ class DELTARELAY_API Communicator {
 
   /// Runs all of the transfers at once. Messages between two ranks match in order.
   virtual void exchange(std::span<const Message> sends, std::span<const Message> receives, void* stream) = 0;
+
+  /// Completes transfers as `exchange` does before it returns: on a GPU, later work on the stream comes after them.
+  using Finish = std::function<void()>;
+
+  /// `exchange` in two halves, between which the rank computes on other memory. It calls the result once, before its
+  /// next transfer. Override this where the transport can work in the background.
+  [[nodiscard]] virtual Finish start_exchange(std::span<const Message> sends, std::span<const Message> receives,
+                                              void* stream) {
+    exchange(sends, receives, stream);
+    return [] {};
+  }
 
  protected:
   /// `all_gather` as a message to and from every rank, this one included.

@@ -24,13 +24,15 @@ struct ContextOptions {
   /// For "contiguous": the tokens of each rank; by default as even as possible.
   /// Tokens past the last document are padding.
   std::vector<std::int64_t> shard_sizes;
-  /// Groups of this many consecutive ranks split the delta rule's heads, and `method` runs across the groups. All ranks
+  /// Groups of this many consecutive ranks split the heads, and the methods run across the groups. All ranks
   /// must then pass the same optional tensors to a call.
   int ulysses_degree = 1;
   std::int64_t num_decodes = 0;  ///< For "per_document": leading documents that every rank holds whole.
   /// Every call but a backward starts with an all-gather on the host, and throws RuntimeError on all ranks if their
   /// sizes or types differ, or if one of them has called `refuse_call`.
   bool check_calls = false;
+  /// How softmax attention's keys travel: "auto", "allgather" or "ring".
+  std::string attention_method = "auto";
 };
 
 /// The tokens, or the rows, from `begin` up to but not including `end`.

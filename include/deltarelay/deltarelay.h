@@ -7,5 +7,6 @@
 #include "deltarelay/delta_rule.h"
 #include "deltarelay/error.h"
 #include "deltarelay/serving.h"
+#include "deltarelay/split_attention.h"
 #include "deltarelay/system.h"
 #include "deltarelay/tensor.h"

@@ -1,8 +1,7 @@
-#include "deltarelay/attention.h"
-
 #include <span>
 
 #include "bindings.h"
+#include "deltarelay/split_attention.h"
 #include "torch_bridge.h"
 
 namespace deltarelay::python {
@@ -41,17 +40,17 @@ nb::tuple allocate(AttentionResult& result, std::span<const std::int64_t> shape,
                         allocator.tensor(shape.first(2), DType::float32, result.row_sum));
 }
 
-nb::tuple forward(const nb::tuple& tensors, const nb::tuple& options) {
-  AttentionForward call{.inputs = inputs_of(tensors, options)};
+nb::tuple forward(const nb::tuple& tensors, const nb::tuple& options, const Context* context) {
+  SplitAttentionForward call{context, {.inputs = inputs_of(tensors, options)}};
   const auto shape = output_shape(call);
   const Allocator allocator(tensors[0]);
-  nb::tuple result = allocate(call.result, shape, call.inputs.q.dtype, allocator);
-  Invocation(call.inputs.q.device)(call, allocator);
+  nb::tuple result = allocate(call.local.result, shape, call.local.inputs.q.dtype, allocator);
+  Invocation(call.local.inputs.q.device)(call, allocator);
   return result;
 }
 
 nb::tuple backward(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& result, nb::handle grad_output,
-                   bool deterministic) {
+                   bool deterministic, const Context* context) {
   AttentionBackward call{.inputs = inputs_of(tensors, options),
                          .result = result_of(result, kOp),
                          .grad_output = view_of(grad_output, kOp, "grad_output"),
@@ -61,7 +60,7 @@ nb::tuple backward(const nb::tuple& tensors, const nb::tuple& options, const nb:
   const Allocator allocator(tensors[0]);
   nb::tuple gradients = nb::make_tuple(allocator.like(inputs.q, call.grad_q), allocator.like(inputs.k, call.grad_k),
                                        allocator.like(inputs.v, call.grad_v));
-  Invocation(inputs.q.device)(call, allocator);
+  Invocation(inputs.q.device)(SplitAttentionBackward{context, call}, allocator);
   return gradients;
 }
 
@@ -81,8 +80,9 @@ nb::tuple merge(const nb::tuple& first, const nb::tuple& second, bool wide) {
 }  // namespace
 
 void bind_attention(nb::module_& module) {
-  module.def("attention_forward", &forward, "tensors"_a, "options"_a);
-  module.def("attention_backward", &backward, "tensors"_a, "options"_a, "result"_a, "grad_output"_a, "deterministic"_a);
+  module.def("attention_forward", &forward, "tensors"_a, "options"_a, "context"_a.none());
+  module.def("attention_backward", &backward, "tensors"_a, "options"_a, "result"_a, "grad_output"_a, "deterministic"_a,
+             "context"_a.none());
   module.def("attention_merge", &merge, "first"_a, "second"_a, "wide"_a);
 }
 

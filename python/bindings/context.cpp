@@ -34,9 +34,22 @@ class TransportCommunicator final : public Communicator {
     transport_.attr("all_gather")(Invocation::tensor_over(gathered), Invocation::tensor_over(contribution));
   }
 
-  void exchange(std::span<const Message> sends, std::span<const Message> receives, void* /*stream*/) override {
+  void exchange(std::span<const Message> sends, std::span<const Message> receives, void* stream) override {
+    start_exchange(sends, receives, stream)();
+  }
+
+  Finish start_exchange(std::span<const Message> sends, std::span<const Message> receives, void* /*stream*/) override {
     const nb::gil_scoped_acquire locked;
-    transport_.attr("exchange")(list_of(sends), list_of(receives));
+    const auto release = [](PyObject* object) {
+      const nb::gil_scoped_acquire relocked;
+      Py_DECREF(object);
+    };
+    const std::shared_ptr<PyObject> finish(
+        transport_.attr("exchange")(list_of(sends), list_of(receives)).release().ptr(), release);
+    return [finish] {
+      const nb::gil_scoped_acquire relocked;
+      if (finish.get() != Py_None) nb::handle(finish.get())();
+    };
   }
 
  private:
@@ -75,6 +88,7 @@ void build_context(Context* memory, nb::handle cu_seqlens, const std::shared_ptr
     convert(given, "shard_sizes", options.shard_sizes, "a sequence of integers");
     convert(given, "ulysses_degree", options.ulysses_degree, "a 32-bit integer");
     convert(given, "num_decodes", options.num_decodes, "an integer");
+    convert(given, "attention_method", options.attention_method, "a string");
     convert(given, "check_calls", options.check_calls, "a bool");
     boundaries = view_of(cu_seqlens, kBuild, "cu_seqlens");
   } catch (const std::invalid_argument&) {

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from . import _native
 from ._autograd import refuse_second_derivative, wants_gradient
-from ._context import Context
-from ._operators import is_tracing
+from ._context import Context, call_under
+from ._operators import is_tracing, zeros_if_none
 
 Result = tuple[Tensor, Tensor, Tensor]
 Window = tuple[int | None, int | None]
@@ -69,24 +69,35 @@ def varlen_attention(
         mask: bool [Tq, Tk] or [H, Tq, Tk]. False hides a key that the other arguments would show.
         scale: by default D ** -0.5.
         return_stats: also return each row's largest scaled score, and its sum of exp(score - largest).
-        cp_context: must be None.
+        cp_context: the tensors hold this rank's tokens, and the context's boundaries replace `cu_seqlens_q`. It
+            excludes `cu_seqlens_k` and `mask`.
 
     Returns:
         The output [Tq, H, DV], or with `return_stats` (output, row_max, row_sum). The statistics are float32 [Tq, H],
         and carry no gradient. A query that sees no key gives 0, -inf and 0.
     """
-    if cp_context is not None:
-        raise NotImplementedError("varlen_attention: cp_context must be None, since attention runs on one rank only")
     tensors = Tensors(q, k, v, cu_seqlens_q, cu_seqlens_k, mask)
+    result = call_under("varlen_attention", cp_context, _call, tensors, causal, window, bottom_right, scale)
+    return result if return_stats else result[0]
+
+
+def _call(
+    context: _native.Context | None,
+    tensors: Tensors,
+    causal: bool,
+    window: Window,
+    bottom_right: bool,
+    scale: float | None,
+) -> Result:
     options = Options(causal, *_bounds(window), bottom_right, scale)
     result: Result
-    if is_tracing():
+    if context is None and is_tracing():
         result = torch.ops.deltarelay.attention(*tensors, *options)
     elif wants_gradient(tensors):
-        result = Attention.apply(*tensors, *options)
+        result = Attention.apply(*tensors, *options, context)
     else:
-        result = _native.attention_forward(tensors, options)
-    return result if return_stats else result[0]
+        result = _native.attention_forward(tensors, options, context)
+    return result
 
 
 def _bounds(window: Window) -> Window:
@@ -129,15 +140,15 @@ def _describe(value: Any) -> str:
     return f"a {type(value).__name__}" + (f" of {len(value)}" if isinstance(value, tuple | list) else "")
 
 
-def _forward(*arguments: Any) -> Result:
-    return _native.attention_forward(arguments[:_TENSOR_COUNT], arguments[_TENSOR_COUNT:])
+def _forward(*arguments: Any, context: _native.Context | None = None) -> Result:
+    return _native.attention_forward(arguments[:_TENSOR_COUNT], arguments[_TENSOR_COUNT:], context)
 
 
-def _backward(*arguments: Any) -> Result:
+def _backward(*arguments: Any, context: _native.Context | None = None) -> Result:
     tensors, options = arguments[:_TENSOR_COUNT], arguments[_TENSOR_COUNT:_ARGUMENT_COUNT]
     result, grad_output = arguments[_ARGUMENT_COUNT:-1], arguments[-1]
     return _native.attention_backward(
-        tensors, options, result, grad_output, torch.are_deterministic_algorithms_enabled()
+        tensors, options, result, grad_output, torch.are_deterministic_algorithms_enabled(), context
     )
 
 
@@ -148,30 +159,36 @@ def _merge(*arguments: Any) -> Result:
 def _save_for_gradients(ctx: Any, inputs: tuple[Any, ...], output: Result) -> None:
     ctx.save_for_backward(*inputs[:_TENSOR_COUNT], *output)
     ctx.options = inputs[_TENSOR_COUNT:]
+    ctx.context = None
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
 
 
 def _gradients(ctx: Any, grad_output: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
-    if grad_output is None:
+    if grad_output is None and ctx.context is None:
         return (None,) * _ARGUMENT_COUNT
     saved = ctx.saved_tensors
-    backward = torch.ops.deltarelay.attention_backward if is_tracing() else _backward
-    gradients = backward(*saved[:_TENSOR_COUNT], *ctx.options, *saved[_TENSOR_COUNT:], grad_output)
+    grad_output = zeros_if_none(grad_output, saved[_TENSOR_COUNT])  # Other ranks wait for this one's share.
+    arguments = *saved[:_TENSOR_COUNT], *ctx.options, *saved[_TENSOR_COUNT:], grad_output
+    if ctx.context is None and is_tracing():
+        gradients = torch.ops.deltarelay.attention_backward(*arguments)
+    else:
+        gradients = _backward(*arguments, context=ctx.context)
     return *gradients, *(None,) * (_ARGUMENT_COUNT - len(gradients))
 
 
 class Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Result:
-        result = _forward(*arguments)
-        _save_for_gradients(ctx, arguments, result)
+        result = _forward(*arguments[:-1], context=arguments[-1])
+        _save_for_gradients(ctx, arguments[:-1], result)
+        ctx.context = arguments[-1]
         return result
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        return _gradients(ctx, *gradients)
+        return *_gradients(ctx, *gradients), None
 
 
 # What follows is the same calls as operators, for tracers.

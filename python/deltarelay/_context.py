@@ -110,6 +110,7 @@ def build_cp_context(
     layout: str = "contiguous",
     shard_sizes: Sequence[int] | None = None,
     num_decodes: int = 0,
+    attention_method: str = "auto",
     check_calls: bool | None = None,
 ) -> Context:
     """Splits packed documents over a group. Every rank calls this with the same arguments, or all of them raise.
@@ -122,12 +123,14 @@ def build_cp_context(
         method: how states travel: "allgather", "p2p", "grouped_allgather_p2p" or "recursive_doubling". "auto" chooses
             by a model of their costs.
         allgather_group_size: the ranks in a group of "grouped_allgather_p2p".
-        ulysses_degree: groups of this many ranks trade tokens for heads, and the method runs across the groups.
+        ulysses_degree: groups of this many ranks trade tokens for heads, and the methods run across the groups.
         layout: "contiguous" gives each rank one range of tokens. "per_document" cuts every document into one part for
             each of the P ranks. "zigzag" cuts it into 2P, and gives rank r the parts r and 2P - 1 - r.
         shard_sizes: for "contiguous", the tokens of each rank; by default as even as possible. Tokens past the last
             document are padding.
         num_decodes: for "per_document", leading documents that every rank holds whole. They count once, on rank 0.
+        attention_method: how softmax attention's keys travel. "allgather" fetches all that a rank reads at once, and
+            "ring" one shard's worth at a time. "auto" takes the ring where gathering would need much memory.
         check_calls: the ranks compare each forward call first, so that bad input on one raises on all. The host waits
             for that, so by default it is on only for a Gloo group, where the host waits anyway.
     """
@@ -142,5 +145,6 @@ def build_cp_context(
         layout=layout,
         shard_sizes=() if shard_sizes is None else shard_sizes,
         num_decodes=num_decodes,
+        attention_method=attention_method,
         check_calls=not transport.reaches_gpus if check_calls is None else check_calls,
     )

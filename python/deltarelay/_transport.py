@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Protocol
 
 import torch
@@ -19,7 +20,8 @@ class Transport(Protocol):
 
     def all_gather(self, gathered: Tensor, contribution: Tensor) -> None: ...
 
-    def exchange(self, sends: Messages, receives: Messages) -> None: ...
+    def exchange(self, sends: Messages, receives: Messages) -> Callable[[], None] | None:
+        """Starts the transfers. Returns the function that completes them, or None if they are complete."""
 
 
 class DistributedTransport:
@@ -52,7 +54,7 @@ class DistributedTransport:
         if staged is not gathered:
             gathered.copy_(staged)
 
-    def exchange(self, sends: Messages, receives: Messages) -> None:
+    def exchange(self, sends: Messages, receives: Messages) -> Callable[[], None]:
         incoming = [(peer, self._staged(tensor, copy=False)) for peer, tensor in receives]
         outgoing = [(peer, self._staged(tensor, copy=True)) for peer, tensor in sends]
         operations = [
@@ -60,8 +62,15 @@ class DistributedTransport:
             for operation, messages in ((dist.irecv, incoming), (dist.isend, outgoing))
             for peer, tensor in messages
         ]
-        for work in dist.batch_isend_irecv(operations):
-            work.wait()
-        for (_, tensor), (_, staged) in zip(receives, incoming, strict=True):
-            if staged is not tensor:
-                tensor.copy_(staged)
+        # NCCL's own stream waits for the current one here, and the current one for NCCL's in `wait`.
+        works = dist.batch_isend_irecv(operations)
+
+        def finish() -> None:
+            for work in works:
+                work.wait()
+            operations.clear()  # They kept the staged messages alive.
+            for (_, tensor), (_, staged) in zip(receives, incoming, strict=True):
+                if staged is not tensor:
+                    tensor.copy_(staged)
+
+        return finish

@@ -4,7 +4,10 @@
 #include <cmath>
 #include <vector>
 
+#include "deltarelay/split_attention.h"
+#include "ops/documents.h"
 #include "ops/launcher.h"
+#include "parallel/attention_executor.h"
 
 namespace deltarelay {
 namespace {
@@ -30,11 +33,15 @@ void check_statistics(const Checker& check, std::initializer_list<Argument> stat
 /// A call whose inputs have passed validation.
 class Attention {
  public:
-  explicit Attention(const AttentionInputs& inputs) : inputs_(inputs) {
+  Attention(const AttentionInputs& inputs, const Context* context) : inputs_(inputs), context_(context) {
     check_tokens();
     problem_ = {.q = inputs.q, .k = inputs.k, .v = inputs.v, .window = window_of(inputs.options)};
     problem_.scale = inputs.options.scale.value_or(static_cast<float>(1 / std::sqrt(problem_.key_dim())));
     if (!std::isfinite(problem_.scale)) check_.fail("scale must be finite, got ", problem_.scale);
+    if (context != nullptr) {
+      check_shard();
+      return;
+    }
     take_mask();
     take_documents();
     problem_.segments = segments_;
@@ -49,12 +56,24 @@ class Attention {
     return {inputs_.q.shape[0], problem_.heads(), problem_.value_dim()};
   }
 
+  /// What the ranks' messages depend on.
+  [[nodiscard]] std::vector<std::int64_t> signature(const AttentionResult& result) const {
+    return {problem_.heads(),
+            problem_.key_heads(),
+            problem_.key_dim(),
+            problem_.value_dim(),
+            problem_.window.lowest,
+            problem_.window.highest,
+            static_cast<int>(inputs_.q.dtype),
+            static_cast<int>(result.output.dtype)};
+  }
+
   /// Checks the rest of the call, and returns the function that issues its steps.
   [[nodiscard]] auto steps(const AttentionForward& call) const {
     const auto& [output, row_max, row_sum] = call.result;
     check_result(call.result);
     check_.writable({{"output", output}, {"row_max", row_max}, {"row_sum", row_sum}}, {q(), k(), v(), mask()});
-    return [this, &call](Launcher& launcher) { launcher.run(AttentionForwardParams{problem_, call.result}); };
+    return [this, &call](Launcher& launcher) { issue(AttentionForwardParams{problem_, call.result}, launcher); };
   }
 
   [[nodiscard]] auto steps(const AttentionBackward& call) const {
@@ -74,13 +93,14 @@ class Attention {
         {grad_q, grad_k, grad_v},
         {q(), k(), v(), mask(), grad_output, {"output", output}, {"row_max", row_max}, {"row_sum", row_sum}});
     return [this, &call](Launcher& launcher) {
-      launcher.run(AttentionBackwardParams{.problem = problem_,
-                                           .result = call.result,
-                                           .grad_output = call.grad_output,
-                                           .grad_q = call.grad_q,
-                                           .grad_k = call.grad_k,
-                                           .grad_v = call.grad_v,
-                                           .deterministic = call.deterministic});
+      issue(AttentionBackwardParams{.problem = problem_,
+                                    .result = call.result,
+                                    .grad_output = call.grad_output,
+                                    .grad_q = call.grad_q,
+                                    .grad_k = call.grad_k,
+                                    .grad_v = call.grad_v,
+                                    .deterministic = call.deterministic},
+            launcher);
     };
   }
 
@@ -88,6 +108,31 @@ class Attention {
   [[nodiscard]] Argument k() const { return {"k", inputs_.k}; }
   [[nodiscard]] Argument v() const { return {"v", inputs_.v}; }
   [[nodiscard]] Argument mask() const { return {"mask", inputs_.mask}; }
+
+  template <class Params>
+  void issue(const Params& params, Launcher& launcher) const {
+    context_ == nullptr ? launcher.run(params) : parallel::execute(context_->schedules(), params, launcher);
+  }
+
+  void check_shard() const {
+    if (inputs_.mask.present()) check_.fail("mask must be absent under cp_context, got shape ", shape_of(inputs_.mask));
+    if (inputs_.cu_seqlens_k.present() && inputs_.cu_seqlens_k.data != inputs_.cu_seqlens_q.data) {
+      check_.fail("cu_seqlens_k must be absent under cp_context, whose documents attend to themselves, got a tensor");
+    }
+    if (context_->tokens() > kMaxAttentionTokens) {
+      check_.fail("cp_context must have at most ", kMaxAttentionTokens, " tokens, got ", context_->tokens());
+    }
+    const parallel::Schedule& schedule = context_->schedules().row();
+    for (const Argument& each : {q(), k()}) {
+      if (each.view.shape[0] == schedule.shard().tokens()) continue;
+      check_.fail(each.name, " must have the ", schedule.shard().tokens(), " tokens of rank ", schedule.rank,
+                  " in cp_context, got ", each.view.shape[0]);
+    }
+    const int degree = context_->options().ulysses_degree;
+    if (problem_.heads() % degree != 0) {
+      check_.fail("q must have a multiple of ulysses_degree = ", degree, " heads, got ", problem_.heads());
+    }
+  }
 
   void check_tokens() const {
     check_.dims(q(), 3, "[Tq, H, D]");
@@ -183,20 +228,15 @@ class Attention {
 
   Checker check_{"varlen_attention"};
   const AttentionInputs& inputs_;
+  const Context* context_;
   std::vector<AttentionSegment> segments_;
   AttentionProblem problem_;
 };
 
 template <class Call>
-std::size_t measure(const Call& call, int threads) {
-  const Attention op(call.inputs);
+std::size_t measure(const Call& call, const Context* context, int threads) {
+  const Attention op(call.inputs, context);
   return Launcher::workspace_bytes(op.checker(), op.q(), threads, op.steps(call));
-}
-
-template <class Call>
-void launch(const Call& call, const Execution& execution) {
-  const Attention op(call.inputs);
-  Launcher::launch(op.checker(), op.q(), execution, op.steps(call));
 }
 
 bool is_same_view(const TensorView& a, const TensorView& b) {
@@ -235,18 +275,45 @@ void check_merge(const Checker& check, const AttentionMerge& call) {
 
 }  // namespace
 
-std::array<std::int64_t, 3> output_shape(const AttentionForward& call) { return Attention(call.inputs).output_shape(); }
+std::array<std::int64_t, 3> output_shape(const AttentionForward& call) {
+  return output_shape(SplitAttentionForward{nullptr, call});
+}
 
-std::size_t workspace_bytes(const AttentionForward& call, int threads) { return measure(call, threads); }
-std::size_t workspace_bytes(const AttentionBackward& call, int threads) { return measure(call, threads); }
+std::array<std::int64_t, 3> output_shape(const SplitAttentionForward& call) {
+  return Attention(call.local.inputs, call.context).output_shape();
+}
+
+std::size_t workspace_bytes(const AttentionForward& call, int threads) { return measure(call, nullptr, threads); }
+std::size_t workspace_bytes(const AttentionBackward& call, int threads) { return measure(call, nullptr, threads); }
+std::size_t workspace_bytes(const SplitAttentionForward& call, int threads) {
+  return measure(call.local, call.context, threads);
+}
+std::size_t workspace_bytes(const SplitAttentionBackward& call, int threads) {
+  return measure(call.local, call.context, threads);
+}
 
 std::size_t workspace_bytes(const AttentionMerge& call, int /*threads*/) {
   check_merge(Checker("merge_attention"), call);
   return 0;
 }
 
-void run(const AttentionForward& call, const Execution& execution) { launch(call, execution); }
-void run(const AttentionBackward& call, const Execution& execution) { launch(call, execution); }
+void run(const AttentionForward& call, const Execution& execution) {
+  run(SplitAttentionForward{nullptr, call}, execution);
+}
+void run(const AttentionBackward& call, const Execution& execution) {
+  run(SplitAttentionBackward{nullptr, call}, execution);
+}
+
+void run(const SplitAttentionForward& call, const Execution& execution) {
+  const Attention op(call.local.inputs, call.context);
+  Launcher::launch(op.checker(), op.q(), execution,
+                   agreed(op.checker(), call.context, op.signature(call.local.result), op.steps(call.local)));
+}
+
+void run(const SplitAttentionBackward& call, const Execution& execution) {
+  const Attention op(call.local.inputs, call.context);
+  Launcher::launch(op.checker(), op.q(), execution, op.steps(call.local));
+}
 
 void run(const AttentionMerge& call, const Execution& execution) {
   const Checker check("merge_attention");

@@ -44,6 +44,9 @@ class Launcher {
     return arena_.take_tensor(dtype, device_, shape);
   }
 
+  /// Where that memory comes from.
+  Arena& arena() { return arena_; }
+
   /// Contiguous, with the shape and type of `model`.
   TensorView take_like(const TensorView& model) { return take_like(model, arena_); }
 

@@ -35,6 +35,7 @@ Context::Context(const TensorView& cu_seqlens, const std::shared_ptr<Communicato
                                {"method", fingerprint(options.method)},
                                {"allgather_group_size", static_cast<std::uint64_t>(options.allgather_group_size)},
                                {"ulysses_degree", static_cast<std::uint64_t>(options.ulysses_degree)},
+                               {"attention_method", fingerprint(options.attention_method)},
                                {"check_calls", options.check_calls ? 1U : 0U}});
   options_.method = parallel::name_of(schedules_->row().method);
 }

@@ -18,6 +18,14 @@ std::optional<Method> checked_method(const Checker& check, const std::string& na
              "'");
 }
 
+std::optional<AttentionMethod> checked_attention_method(const Checker& check, const std::string& name) {
+  if (name == "auto") return std::nullopt;
+  for (const AttentionMethod method : {AttentionMethod::allgather, AttentionMethod::ring}) {
+    if (name == name_of(method)) return method;
+  }
+  check.fail("attention_method must be 'auto', 'allgather' or 'ring', got '", name, "'");
+}
+
 std::vector<std::int64_t> checked_shard_sizes(const Checker& check, const ContextOptions& options, std::int64_t tokens,
                                               int ranks) {
   const std::vector<std::int64_t>& sizes = options.shard_sizes;
@@ -40,6 +48,8 @@ std::vector<std::int64_t> checked_shard_sizes(const Checker& check, const Contex
 
 const char* name_of(Method method) { return kMethodNames.at(static_cast<std::size_t>(method)); }
 
+const char* name_of(AttentionMethod method) { return method == AttentionMethod::ring ? "ring" : "allgather"; }
+
 Layout checked_layout(const Checker& check, const ContextOptions& options, std::span<const std::int64_t> boundaries,
                       int ranks) {
   const std::string& name = options.layout;
@@ -61,7 +71,8 @@ Layout checked_layout(const Checker& check, const ContextOptions& options, std::
 }
 
 Strategy checked_strategy(const Checker& check, const ContextOptions& options, int ranks) {
-  const Strategy strategy{checked_method(check, options.method), options.allgather_group_size, options.ulysses_degree};
+  const Strategy strategy{checked_method(check, options.method), options.allgather_group_size, options.ulysses_degree,
+                          checked_attention_method(check, options.attention_method)};
   if (strategy.group_size < 1) check.fail("allgather_group_size must be at least 1, got ", strategy.group_size);
   if (strategy.group_size != 1 && strategy.method != Method::grouped_allgather_p2p) {
     check.fail("allgather_group_size must be 1 with method '", options.method, "', got ", strategy.group_size);

@@ -15,5 +15,6 @@ Layout checked_layout(const Checker& check, const ContextOptions& options, std::
 Strategy checked_strategy(const Checker& check, const ContextOptions& options, int ranks);
 
 const char* name_of(Method method);
+const char* name_of(AttentionMethod method);
 
 }  // namespace deltarelay::parallel

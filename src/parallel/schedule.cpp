@@ -40,6 +40,24 @@ Schedule make_schedule(std::shared_ptr<Communicator> communicator, Layout layout
   return schedule;
 }
 
+/// Copies what the rank sends to itself, and addresses the rest. Returns whether anything is left to transfer.
+bool prepare(const Schedule& schedule, std::vector<Message>& sends, std::vector<Message>& receives,
+             Launcher& launcher) {
+  if (!launcher.live()) return false;
+  const auto is_local = [&](const Message& message) { return message.peer == schedule.rank; };
+  auto receive = receives.begin();
+  for (const Message& send : sends) {
+    if (!is_local(send)) continue;
+    receive = std::find_if(receive, receives.end(), is_local);
+    launcher.copy(receive++->bytes, send.bytes);
+  }
+  for (std::vector<Message>* messages : {&sends, &receives}) {
+    std::erase_if(*messages, [&](const Message& each) { return is_local(each) || each.bytes.elements() == 0; });
+    for (Message& each : *messages) each.peer = schedule.first_peer + each.peer * schedule.peer_step;
+  }
+  return !sends.empty() || !receives.empty();
+}
+
 }  // namespace
 
 Schedules::Schedules(std::shared_ptr<Communicator> communicator, Layout layout, const Strategy& strategy)
@@ -56,20 +74,24 @@ const Schedule& Schedules::batch(std::int64_t rows) const {
   return batches_.at(rows);
 }
 
+const AttentionPlan& Schedules::attention(const AttentionWindow& window) const {
+  const std::pair band(window.lowest, window.highest);
+  const std::lock_guard lock(mutex_);
+  if (!attention_plans_.contains(band)) {
+    const AttentionPlanner planner(row_.layout, strategy_.ulysses_degree, strategy_.attention_method, window);
+    attention_plans_.emplace(band, planner.plan(row_.rank));
+  }
+  return attention_plans_.at(band);
+}
+
 void exchange(const Schedule& schedule, std::vector<Message> sends, std::vector<Message> receives, Launcher& launcher) {
-  if (!launcher.live()) return;
-  const auto is_local = [&](const Message& message) { return message.peer == schedule.rank; };
-  auto receive = receives.begin();
-  for (const Message& send : sends) {
-    if (!is_local(send)) continue;
-    receive = std::find_if(receive, receives.end(), is_local);
-    launcher.copy(receive++->bytes, send.bytes);
-  }
-  for (std::vector<Message>* messages : {&sends, &receives}) {
-    std::erase_if(*messages, [&](const Message& each) { return is_local(each) || each.bytes.elements() == 0; });
-    for (Message& each : *messages) each.peer = schedule.first_peer + each.peer * schedule.peer_step;
-  }
-  if (!sends.empty() || !receives.empty()) schedule.communicator->exchange(sends, receives, launcher.stream());
+  if (prepare(schedule, sends, receives, launcher)) schedule.communicator->exchange(sends, receives, launcher.stream());
+}
+
+Communicator::Finish start_exchange(const Schedule& schedule, std::vector<Message> sends, std::vector<Message> receives,
+                                    Launcher& launcher) {
+  if (!prepare(schedule, sends, receives, launcher)) return [] {};
+  return schedule.communicator->start_exchange(sends, receives, launcher.stream());
 }
 
 void all_gather(const Schedule& schedule, const TensorView& gathered, const TensorView& contribution,

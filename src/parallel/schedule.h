@@ -4,10 +4,12 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "deltarelay/communicator.h"
 #include "ops/launcher.h"
+#include "parallel/attention_plan.h"
 #include "parallel/layout.h"
 #include "parallel/plan.h"
 #include "parallel/planners.h"
@@ -38,14 +40,16 @@ struct HeadSplit {
   Schedule across_groups;
 };
 
-/// How a layout's states travel.
+/// How a layout's states and keys travel.
 struct Strategy {
   std::optional<Method> method;  ///< Absent to take the cheapest.
   int group_size = 1;
   int ulysses_degree = 1;
+  std::optional<AttentionMethod> attention_method;
 };
 
 /// What a context holds: a schedule for one row of tokens, and for each size of dense batch that has been used.
+/// Attention's plans are likewise made at the first use of each band.
 class Schedules {
  public:
   Schedules(std::shared_ptr<Communicator> communicator, Layout layout, const Strategy& strategy);
@@ -53,12 +57,15 @@ class Schedules {
   [[nodiscard]] const Schedule& row() const { return row_; }
   /// The rows of a batch, back to back as one.
   [[nodiscard]] const Schedule& batch(std::int64_t rows) const;
+  [[nodiscard]] const AttentionPlan& attention(const AttentionWindow& window) const;
+  [[nodiscard]] int ulysses_degree() const { return strategy_.ulysses_degree; }
 
  private:
   Strategy strategy_;
   Schedule row_;
   mutable std::mutex mutex_;
   mutable std::map<std::int64_t, Schedule> batches_;
+  mutable std::map<std::pair<std::int64_t, std::int64_t>, AttentionPlan> attention_plans_;
 };
 
 /// A contiguous view as the bytes that a communicator takes.
@@ -68,6 +75,8 @@ inline TensorView as_bytes(const TensorView& view) {
 
 // The communicator's operations, among the ranks of the layout. A message may be empty, or go from a rank to itself.
 void exchange(const Schedule& schedule, std::vector<Message> sends, std::vector<Message> receives, Launcher& launcher);
+[[nodiscard]] Communicator::Finish start_exchange(const Schedule& schedule, std::vector<Message> sends,
+                                                  std::vector<Message> receives, Launcher& launcher);
 void all_gather(const Schedule& schedule, const TensorView& gathered, const TensorView& contribution,
                 Launcher& launcher);
 

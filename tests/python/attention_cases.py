@@ -1,6 +1,6 @@
 """An attention call with its incoming gradient, what the oracle makes of it, and what the library does."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
 import torch
@@ -25,6 +25,10 @@ class Case:
     def cu_seqlens(self):
         sides = {"cu_seqlens_q": self.query_boundaries, "cu_seqlens_k": self.key_boundaries}
         return {name: torch.tensor(boundaries, device=self.device) for name, boundaries in sides.items()}
+
+    def shard(self, context):
+        inputs = {name: context.shard(tensor, 0) for name, tensor in self.inputs.items()}
+        return replace(self, inputs=inputs, grad_output=context.shard(self.grad_output, 0))
 
 
 def make_case(device, queries, keys=None, heads=(4, 2), sizes=(128, 128), dtype="bf16", padding=0, **options):
@@ -65,8 +69,14 @@ def expected(case):
 
 def actual(case, attend=varlen_attention, **overrides):
     leaves = [tensor.detach().requires_grad_() for tensor in case.inputs.values()]
-    results = attend(*leaves, **case.cu_seqlens() | case.options | overrides, return_stats=True)
+    boundaries = {} if "cp_context" in overrides else case.cu_seqlens()
+    results = attend(*leaves, **boundaries | case.options | overrides, return_stats=True)
     return named(leaves, results, case.grad_output)
+
+
+def whole(case, context):
+    """The results of all ranks together."""
+    return {name: context.gather(x, 0) for name, x in actual(case.shard(context), cp_context=context).items()}
 
 
 def error_of(name, got, want):

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
+import attention_cases
 import deltarelay
 from cases import OPS, TOKEN_INPUTS, actual, assert_same_bits, assert_within_limits, expected, make_case
 from deltarelay._bench.workloads import REGIMES
@@ -41,6 +42,22 @@ def check(case, group, configurations):
         for name, options in configurations.items()
     }
     assert_within_limits(case, runs, expected(case))
+
+
+def check_attention(device):
+    lengths, sizes = ([9, 1500, 0, 12], (128, 128)) if device == "cuda" else ([9, 140, 0, 12], (32, 16))
+    case = attention_cases.make_case(device, lengths, heads=(4, 1), sizes=sizes, causal=True)
+    runs = {}
+    for method in ("allgather", "ring"):
+        for options in ({}, {"layout": "zigzag"}, {"ulysses_degree": 2}):
+            boundaries = torch.tensor(case.query_boundaries)
+            context = deltarelay.build_cp_context(boundaries, None, attention_method=method, **options)
+            if device == "cuda":
+                torch.cuda.set_sync_debug_mode("error")
+            runs[f"{method} {options}"] = attention_cases.whole(case, context)
+            if device == "cuda":
+                torch.cuda.set_sync_debug_mode("default")
+    attention_cases.assert_right(runs, attention_cases.expected(case), torch.bfloat16)
 
 
 def check_that_the_host_never_waits(case):
@@ -119,6 +136,7 @@ def main(device, rank, ranks, rendezvous):
     with pytest.raises(ValueError, match="cu_seqlens must be the same on every rank"):
         deltarelay.build_cp_context(torch.tensor([0, 8 + rank]), dist.group.WORLD)
     check_microbatches_and_checkpointing(case)
+    check_attention(device)
     check_verify(device)
     check_that_no_rank_hangs(rank)
 

@@ -216,7 +216,7 @@ def tokens(*shape, dtype=torch.float32):
         ({"window": (1.5, 0)}, TypeError, "window must hold integers or None, got (1.5, 0)"),
         ({"causal": "yes"}, TypeError, "causal must be a bool, got str"),
         ({"scale": torch.inf}, ValueError, "scale must be finite, got inf"),
-        ({"cp_context": object()}, NotImplementedError, "cp_context must be None"),
+        ({"cp_context": object()}, TypeError, "cp_context must come from"),
     ],
 )
 def test_bad_input(changes, error, message):

@@ -1,0 +1,283 @@
+#include "parallel/attention_executor.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <numeric>
+
+#include "parallel/shipment.h"
+
+namespace deltarelay::parallel {
+namespace {
+
+constexpr std::array kResults{&AttentionResult::output, &AttentionResult::row_max, &AttentionResult::row_sum};
+
+/// Member m takes the m-th share of the query heads. Of a tensor with fewer heads it takes those that they read, each
+/// as often as it must for all to serve equally many.
+HeadShares shares_of(std::int64_t heads, std::int64_t query_heads, int degree) {
+  const std::int64_t share = query_heads / degree;
+  const std::int64_t readers = query_heads / heads;
+  HeadShares shares(degree);
+  for (std::int64_t query_head = 0; query_head < query_heads; query_head += std::gcd(share, readers)) {
+    std::vector<Range>& runs = shares[query_head / share];
+    const std::int64_t head = query_head / readers;
+    if (runs.empty() || runs.back().end != head) runs.push_back({head, head});
+    ++runs.back().end;
+  }
+  return shares;
+}
+
+TensorView rows_of(const TensorView& view, Range rows) { return view.slice(0, rows.begin, rows.end); }
+
+AttentionResult rows_of(AttentionResult result, Range rows) {
+  for (const auto part : kResults) result.*part = rows_of(result.*part, rows);
+  return result;
+}
+
+TensorView in_float32(TensorView model) {
+  model.dtype = DType::float32;
+  return model;
+}
+
+AttentionProblem problem_of(AttentionProblem problem, const AttentionLaunch& launch) {
+  problem.q = rows_of(problem.q, launch.queries);
+  problem.segments = launch.segments;
+  return problem;
+}
+
+AttentionBackwardParams params_of(AttentionBackwardParams params, const AttentionLaunch& launch) {
+  params.problem = problem_of(params.problem, launch);
+  params.result = rows_of(params.result, launch.queries);
+  for (TensorView* view : {&params.grad_output, &params.grad_q}) *view = rows_of(*view, launch.queries);
+  return params;
+}
+
+/// A round's keys and values on the worker, or their gradients.
+using Pair = std::array<TensorView, 2>;
+
+class Executor {
+ public:
+  Executor(const Schedules& schedules, const AttentionProblem& problem, Launcher& launcher)
+      : schedule_(schedules.row()),
+        plan_(schedules.attention(problem.window)),
+        problem_(problem),
+        launcher_(launcher),
+        query_heads_(shares_of(problem.heads(), problem.heads(), schedules.ulysses_degree())),
+        key_heads_(shares_of(problem.key_heads(), problem.heads(), schedules.ulysses_degree())) {}
+
+  void run(const AttentionForwardParams& params) {
+    const Range in_place = plan_.in_place.queries;
+    if (in_place.size() > 0) {
+      launcher_.run(
+          AttentionForwardParams{problem_of(with_keys_in_place(), plan_.in_place), rows_of(params.result, in_place)});
+    }
+    if (plan_.rounds.empty()) return;
+
+    Shipment first(schedule_, launcher_.arena(), launcher_);
+    AttentionProblem working = problem_;
+    working.q = fetch_queries(first, problem_.q);
+    const bool merges = launch_count(&AttentionRound::forward) > 1;
+    const AttentionResult sum = take_result(params.result, merges);
+    const AttentionResult part = merges ? take_result(params.result, true) : AttentionResult{};
+    bool is_first = true;
+    Shipment last = run_rounds(first, {}, [&](const AttentionRound& round, const Pair& keys, const Pair& /*unused*/) {
+      working.k = keys[0];
+      working.v = keys[1];
+      for (const AttentionLaunch& launch : round.forward) {
+        const AttentionResult rows = rows_of(sum, launch.queries);
+        const AttentionResult written = is_first ? rows : rows_of(part, launch.queries);
+        launcher_.run(AttentionForwardParams{problem_of(working, launch), written});
+        if (!std::exchange(is_first, false)) launcher_.run(AttentionMerge{rows, written, rows});
+      }
+    });
+
+    AttentionResult result = sum;
+    result.output = rounded(sum.output, params.result.output.dtype);
+    for (const auto each : kResults) last.to_holders(plan_.queries, query_heads_, params.result.*each, result.*each);
+    last.run();
+  }
+
+  void run(const AttentionBackwardParams& params) {
+    run_in_place(params);
+    if (plan_.rounds.empty()) return;
+
+    Shipment first(schedule_, launcher_.arena(), launcher_);
+    AttentionBackwardParams working = params;
+    working.problem.q = fetch_queries(first, problem_.q);
+    working.grad_output = fetch_queries(first, params.grad_output);
+    for (const auto each : kResults) working.result.*each = fetch_queries(first, params.result.*each);
+    const bool accumulates = launch_count(&AttentionRound::backward) > 1;
+    working.grad_q = launcher_.take_like(accumulates ? in_float32(working.problem.q) : working.problem.q);
+    const Pair sums{launcher_.take_like(in_float32(problem_.k)), launcher_.take_like(in_float32(problem_.v))};
+    for (const TensorView& sum : sums) launcher_.zero(sum);
+    Shipment last = run_rounds(first, sums, [&](const AttentionRound& round, const Pair& keys, const Pair& gradients) {
+      working.problem.k = keys[0];
+      working.problem.v = keys[1];
+      working.grad_k = gradients[0];
+      working.grad_v = gradients[1];
+      working.accumulate_keys = false;
+      for (const AttentionLaunch& launch : round.backward) {
+        if (launch.queries.size() > 0) launcher_.run(params_of(working, launch));
+        working.accumulate_queries = working.accumulate_keys = true;
+      }
+    });
+
+    last.to_holders(plan_.queries, query_heads_, params.grad_q, rounded(working.grad_q, params.grad_q.dtype));
+    last.run();
+    const Range split{plan_.in_place.queries.end, problem_.k.shape[0]};
+    convert(rows_of(params.grad_k, split), rows_of(sums[0], split));
+    convert(rows_of(params.grad_v, split), rows_of(sums[1], split));
+  }
+
+ private:
+  [[nodiscard]] AttentionProblem with_keys_in_place() const {
+    AttentionProblem problem = problem_;
+    for (TensorView* view : {&problem.k, &problem.v}) *view = rows_of(*view, plan_.in_place.queries);
+    return problem;
+  }
+
+  void run_in_place(AttentionBackwardParams params) {
+    if (plan_.in_place.queries.size() == 0) return;
+    params.problem = with_keys_in_place();
+    for (TensorView* view : {&params.grad_k, &params.grad_v}) *view = rows_of(*view, plan_.in_place.queries);
+    params = params_of(params, plan_.in_place);
+    // Copies of rank 0's decodes have no gradient.
+    while (!params.problem.segments.empty() &&
+           params.problem.segments.front().query_begin < schedule_.shard().copied_tokens) {
+      params.problem.segments = params.problem.segments.subspan(1);
+    }
+    launcher_.run(params);
+  }
+
+  [[nodiscard]] std::size_t launch_count(std::vector<AttentionLaunch> AttentionRound::*pass) const {
+    std::size_t count = 0;
+    for (const AttentionRound& round : plan_.rounds) count += (round.*pass).size();
+    return count;
+  }
+
+  TensorView take_queries(const TensorView& held) {
+    return Shipment::take_working(plan_.queries, query_heads_, held, launcher_.arena());
+  }
+
+  TensorView fetch_queries(Shipment& shipment, const TensorView& held) {
+    const TensorView working = take_queries(held);
+    shipment.to_workers(plan_.queries, query_heads_, held, working);
+    return working;
+  }
+
+  AttentionResult take_result(const AttentionResult& held, bool wide) {
+    return {take_queries(wide ? in_float32(held.output) : held.output), take_queries(held.row_max),
+            take_queries(held.row_sum)};
+  }
+
+  /// The memory of one round on the worker.
+  struct Slot {
+    Pair keys;
+    Pair gradients;
+  };
+
+  /// Calls `compute` for each round, while the next one's keys come in and the last one's gradients go back into `sums`,
+  /// if there are any. The first keys travel with `first`. Returns a shipment with the last gradients, yet to be run.
+  template <class Compute>
+  Shipment run_rounds(Shipment& first, const Pair& sums, const Compute& compute) {
+    const std::vector<AttentionRound>& rounds = plan_.rounds;
+    const Pair held{problem_.k, problem_.v};
+    const bool is_backward = sums[0].present();
+
+    // Even and odd rounds each share memory, so it does not grow with their number.
+    std::array<Slot, 2> slots;
+    for (std::size_t parity = 0; parity < 2; ++parity) {
+      Route widest;
+      for (std::size_t index = parity; index < rounds.size(); index += 2) {
+        widest.working_rows = std::max(widest.working_rows, rounds[index].keys.working_rows);
+      }
+      for (std::size_t each = 0; each < 2; ++each) {
+        slots[parity].keys[each] = Shipment::take_working(widest, key_heads_, held[each], launcher_.arena());
+        if (is_backward) slots[parity].gradients[each] = launcher_.take_like(in_float32(slots[parity].keys[each]));
+      }
+    }
+    const auto in_round = [&](std::size_t index, Pair Slot::*tensors) {
+      Pair pair = slots[index % 2].*tensors;
+      for (TensorView& view : pair) view = view.slice(0, 0, rounds[index].keys.working_rows);
+      return pair;
+    };
+    const auto fetch = [&](Shipment& shipment, std::size_t index) {
+      const Pair keys = in_round(index, &Slot::keys);
+      for (const int each : {0, 1}) shipment.to_workers(rounds[index].keys, key_heads_, held[each], keys[each]);
+    };
+    const auto give_back = [&](Shipment& shipment, std::size_t index) {
+      if (!is_backward) return;
+      const Pair gradients = in_round(index, &Slot::gradients);
+      for (const int each : {0, 1})
+        shipment.to_holders(rounds[index].keys, key_heads_, sums[each], gradients[each], true);
+    };
+    const auto beside = [&](std::size_t index, Arena& staging) {
+      Shipment shipment(schedule_, staging, launcher_);
+      if (index + 1 < rounds.size()) fetch(shipment, index + 1);
+      if (index > 0) give_back(shipment, index - 1);
+      return shipment;
+    };
+
+    std::size_t staged_bytes = 0;
+    for (std::size_t index = 0; index < rounds.size(); ++index) {
+      Arena counter;
+      beside(index, counter);
+      staged_bytes = std::max(staged_bytes, counter.bytes());
+    }
+    const Buffer staged = launcher_.arena().take_buffer(staged_bytes);
+
+    fetch(first, 0);
+    first.run();
+    for (std::size_t index = 0; index < rounds.size(); ++index) {
+      Arena staging(staged);
+      beside(index, staging).run([&] {
+        compute(rounds[index], in_round(index, &Slot::keys), in_round(index, &Slot::gradients));
+      });
+    }
+    Shipment last(schedule_, launcher_.arena(), launcher_);
+    give_back(last, rounds.size() - 1);
+    return last;
+  }
+
+  /// The same values in `dtype`: `source` itself, or new memory.
+  TensorView rounded(const TensorView& source, DType dtype) {
+    if (source.dtype == dtype) return source;
+    TensorView model = source;
+    model.dtype = dtype;
+    const TensorView result = launcher_.take_like(model);
+    convert(result, source);
+    return result;
+  }
+
+  /// The merge is the kernel that changes types. Merged with itself at equal weights, a tensor keeps its values.
+  void convert(const TensorView& destination, const TensorView& source) {
+    if (source.elements() == 0) return;
+    if (source.dtype == destination.dtype) return launcher_.copy(destination, source);
+    if (!one_.present()) one_ = launcher_.upload(std::array{std::bit_cast<std::int64_t>(std::array{1.0F, 1.0F})});
+    TensorView ones = in_float32(source.select(2, 0));
+    const AttentionResult result{destination, launcher_.take_like(ones), launcher_.take_like(ones)};
+    ones.data = one_.data;
+    ones.strides = {};
+    launcher_.run(AttentionMerge{{source, ones, ones}, {source, ones, ones}, result});
+  }
+
+  const Schedule& schedule_;
+  const AttentionPlan& plan_;
+  const AttentionProblem& problem_;
+  Launcher& launcher_;
+  HeadShares query_heads_;
+  HeadShares key_heads_;
+  TensorView one_;
+};
+
+}  // namespace
+
+void execute(const Schedules& schedules, const AttentionForwardParams& params, Launcher& launcher) {
+  Executor(schedules, params.problem, launcher).run(params);
+}
+
+void execute(const Schedules& schedules, const AttentionBackwardParams& params, Launcher& launcher) {
+  Executor(schedules, params.problem, launcher).run(params);
+}
+
+}  // namespace deltarelay::parallel

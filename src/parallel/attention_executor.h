@@ -1,0 +1,13 @@
+// Runs an attention plan. The parameters hold this rank's shard, and no segments.
+#pragma once
+
+#include "ops/launcher.h"
+#include "parallel/attention_plan.h"
+#include "parallel/schedule.h"
+
+namespace deltarelay::parallel {
+
+void execute(const Schedules& schedules, const AttentionForwardParams& params, Launcher& launcher);
+void execute(const Schedules& schedules, const AttentionBackwardParams& params, Launcher& launcher);
+
+}  // namespace deltarelay::parallel

@@ -1,0 +1,164 @@
+#include "parallel/attention_plan.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+namespace deltarelay::parallel {
+namespace {
+
+// "auto" gathers unless a worker would then hold more keys than both of these.
+constexpr std::int64_t kMostGatheredKeys = std::int64_t{1} << 17;
+constexpr std::int64_t kMostGatheredShards = 4;
+
+std::int64_t largest(const std::vector<TokenSet>& sets) {
+  return std::ranges::max_element(sets, {}, &TokenSet::size)->size();
+}
+
+Range queries_in(const AttentionSegment& segment) { return shifted({0, segment.queries}, segment.query_begin); }
+Range keys_in(const AttentionSegment& segment) { return shifted({0, segment.keys}, segment.key_begin); }
+
+bool stays_on(int rank, const Route& route) {
+  const auto is_own = [&](const Parcel& parcel) { return parcel.peer == rank; };
+  return std::ranges::all_of(route.held, is_own) && std::ranges::all_of(route.working, is_own);
+}
+
+/// Narrows a launch to the queries of its segments, which ascend.
+void narrow(AttentionLaunch& launch) {
+  launch.queries = {launch.segments.front().query_begin, queries_in(launch.segments.back()).end};
+  for (AttentionSegment& segment : launch.segments) segment.query_begin -= launch.queries.begin;
+}
+
+}  // namespace
+
+AttentionPlanner::AttentionPlanner(const Layout& layout, int degree, std::optional<AttentionMethod> method,
+                                   const AttentionWindow& window)
+    : layout_(layout), degree_(degree), band_(layout, window), decode_tokens_(layout.shards.back().copied_tokens) {
+  const TokenSet decodes({Range{0, decode_tokens_}});
+  std::vector<std::pair<Range, int>> held;
+  std::vector<Range> of_group;
+  for (int rank = 0; rank < std::ssize(layout.shards); ++rank) {
+    shards_.push_back(TokenSet(layout.shards[rank].ranges).without(decodes));
+    for (const Range& range : shards_.back().ranges()) {
+      held.emplace_back(range, rank);
+      of_group.push_back(range);
+    }
+    if ((rank + 1) % degree == 0) blocks_.emplace_back(std::exchange(of_group, {}));
+  }
+  std::ranges::sort(held, {}, [](const auto& each) { return each.first.begin; });
+  for (const auto& [range, rank] : held) {
+    held_.push_back(range);
+    holders_.push_back(rank);
+  }
+
+  place_queries(blocks_);
+  const bool is_large = largest(reads_) > std::max(kMostGatheredKeys * degree, kMostGatheredShards * largest(blocks_));
+  method_ = method.value_or(is_large ? AttentionMethod::ring : AttentionMethod::allgather);
+  // A ring moves in step, so each round has to be even, and not only their sum.
+  if (method_ == AttentionMethod::ring && is_uneven(band_, blocks_)) {
+    blocks_ = folded(layout, degree, band_, std::move(blocks_));
+    place_queries(blocks_);
+  }
+}
+
+void AttentionPlanner::place_queries(const std::vector<TokenSet>& start) {
+  queries_ = after_lending(band_, start);
+  reads_.clear();
+  for (const TokenSet& queries : queries_) {
+    std::vector<Range> keys;
+    for (const PackedBand::Run& run : band_.runs_of(queries)) keys.push_back(band_.keys_of(run));
+    reads_.emplace_back(std::move(keys));
+  }
+}
+
+TokenSet AttentionPlanner::keys_in_round(int group, int round) const {
+  if (method_ == AttentionMethod::allgather && round == 1) return reads_[group].without(blocks_[group]);
+  return reads_[group].within(blocks_[(group - round + groups()) % groups()]);
+}
+
+Route AttentionPlanner::route_into(const TokenSet& working) const {
+  std::map<int, std::vector<Range>> rows;
+  for (const Range& wanted : working.ranges()) {
+    for (const Range& range : touching(held_, wanted)) {
+      extend(rows[holders_[&range - held_.data()]], working.rows_of(common(range, wanted)));
+    }
+  }
+  Route route{.working_rows = working.size()};
+  for (auto& [holder, ranges] : rows) route.working.push_back({holder, std::move(ranges)});
+  return route;
+}
+
+void AttentionPlanner::add_held(Route& route, int rank, int group, const TokenSet& working) const {
+  const TokenSet own = working.within(shards_[rank]);
+  if (own.size() == 0) return;
+  std::vector<Range> rows;
+  for (const Range& range : own.ranges()) extend(rows, shifted(shards_[rank].rows_of(range), decode_tokens_));
+  for (int member = 0; member < degree_; ++member) route.held.push_back({group * degree_ + member, rows});
+}
+
+std::vector<AttentionLaunch> AttentionPlanner::launches(const TokenSet& queries, const TokenSet& keys, bool backward,
+                                                        bool first) const {
+  std::vector<AttentionLaunch> result(first ? 1 : 0);
+  // Within a launch both queries and keys ascend, so a segment can only meet the last one.
+  const auto place = [&](const AttentionSegment& segment) {
+    const auto fits = [&](const AttentionLaunch& launch) {
+      if (launch.segments.empty()) return true;
+      const AttentionSegment& last = launch.segments.back();
+      return queries_in(last).end <= segment.query_begin && (!backward || keys_in(last).end <= segment.key_begin);
+    };
+    const auto found = std::ranges::find_if(result, fits);
+    (found == result.end() ? result.emplace_back() : *found).segments.push_back(segment);
+  };
+  for (const PackedBand::Run& run : keys.size() > 0 ? band_.runs_of(queries) : std::vector<PackedBand::Run>{}) {
+    const Range seen = band_.keys_of(run);
+    for (const Range& range : touching(keys.ranges(), seen)) {
+      const Range columns = common(range, seen);
+      const Range rows = common(run.tokens, band_.queries_of({columns, run.document}));
+      const std::int64_t shift = rows.begin - columns.begin;
+      place({queries.rows_of(rows).begin, rows.size(), keys.rows_of(columns).begin, columns.size(),
+             band_.window().lowest + shift, band_.window().highest + shift});
+    }
+  }
+  if (first) result.front().queries = {0, queries.size()};
+  std::for_each(result.begin() + (first ? 1 : 0), result.end(), narrow);
+  return result;
+}
+
+AttentionPlan AttentionPlanner::plan(int rank) const {
+  const int own = rank / degree_;
+  const bool is_ring = method_ == AttentionMethod::ring;
+  const TokenSet& queries = queries_[own];
+  AttentionPlan plan{.in_place = {.queries = {0, decode_tokens_}}, .queries = route_into(queries)};
+  std::vector<int> held_blocks;
+  for (int group = 0; group < groups(); ++group) {
+    add_held(plan.queries, rank, group, queries_[group]);
+    if (!is_ring || blocks_[group].within(shards_[rank]).size() > 0) held_blocks.push_back(group);
+  }
+
+  bool is_alone = degree_ == 1 && stays_on(rank, plan.queries);
+  for (int round = 0; round < (is_ring ? groups() : std::min(groups(), 2)); ++round) {
+    const TokenSet keys = keys_in_round(own, round);
+    Route route = route_into(keys);
+    for (const int block : held_blocks) {
+      const int reader = is_ring ? (block + round) % groups() : block;
+      add_held(route, rank, reader, keys_in_round(reader, round));
+    }
+    is_alone = is_alone && stays_on(rank, route);
+    plan.rounds.push_back(
+        {std::move(route), launches(queries, keys, false, round == 0), launches(queries, keys, true, round == 0)});
+  }
+
+  const Shard& shard = layout_.shards[rank];
+  const auto is_whole = [&](const Piece& piece) {
+    return piece.tokens.size() == band_.document(piece.document).size();
+  };
+  if (is_alone && std::ranges::all_of(shard.pieces, is_whole)) plan = {.in_place = {.queries = {0, shard.tokens()}}};
+  for (const Piece& piece : shard.pieces) {
+    const Range rows = piece.tokens;
+    if (rows.size() == 0 || rows.end > plan.in_place.queries.end) continue;
+    plan.in_place.segments.push_back(band_.window().document(rows.begin, rows.size(), rows.begin, rows.size()));
+  }
+  return plan;
+}
+
+}  // namespace deltarelay::parallel

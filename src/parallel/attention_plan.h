@@ -1,0 +1,83 @@
+// An attention plan is one rank's transfers and kernel launches, as data. It depends on the layout and the band alone.
+//
+// Every rank is a holder of its shard, with all heads. It is also a worker: it takes its group's queries, with its own
+// share of the heads, and meets their keys in rounds. Tokens go straight from holder to worker, and back.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "parallel/attention_balance.h"
+
+namespace deltarelay::parallel {
+
+enum class AttentionMethod : std::uint8_t { allgather, ring };
+
+/// Rows of a tensor on this rank, whose other end is on `peer`. That may be this rank.
+struct Parcel {
+  int peer = 0;
+  std::vector<Range> rows;
+};
+
+/// How the workers' tensors are filled from the shards. Results and gradients take the same way back.
+struct Route {
+  std::int64_t working_rows = 0;
+  std::vector<Parcel> held;     ///< Rows of this rank's shard, by worker.
+  std::vector<Parcel> working;  ///< Rows of this rank's working tensor, by holder.
+};
+
+/// Segments that one kernel can take together. Their queries count from the start of `queries`.
+struct AttentionLaunch {
+  Range queries;
+  std::vector<AttentionSegment> segments;
+};
+
+/// The first launch of the first round is always there, and spans all working queries.
+struct AttentionRound {
+  Route keys;
+  std::vector<AttentionLaunch> forward;
+  std::vector<AttentionLaunch> backward;
+};
+
+struct AttentionPlan {
+  /// Leading tokens of the shard that need no other rank: the decodes, or all of it.
+  AttentionLaunch in_place;
+  Route queries;
+  std::vector<AttentionRound> rounds;  ///< As many on every rank, or none where all is done in place.
+};
+
+/// What all ranks' plans have in common.
+class AttentionPlanner {
+ public:
+  /// Groups of `degree` ranks split the heads. Without a method, it takes the ring where gathering needs much memory.
+  AttentionPlanner(const Layout& layout, int degree, std::optional<AttentionMethod> method,
+                   const AttentionWindow& window);
+
+  [[nodiscard]] AttentionMethod method() const { return method_; }
+  [[nodiscard]] AttentionPlan plan(int rank) const;
+
+ private:
+  void place_queries(const std::vector<TokenSet>& start);
+  [[nodiscard]] int groups() const { return static_cast<int>(blocks_.size()); }
+  [[nodiscard]] TokenSet keys_in_round(int group, int round) const;
+  [[nodiscard]] Route route_into(const TokenSet& working) const;
+  void add_held(Route& route, int rank, int group, const TokenSet& working) const;
+  [[nodiscard]] std::vector<AttentionLaunch> launches(const TokenSet& queries, const TokenSet& keys, bool backward,
+                                                      bool first) const;
+
+  const Layout& layout_;
+  int degree_;
+  AttentionMethod method_ = AttentionMethod::allgather;
+  PackedBand band_;
+  std::int64_t decode_tokens_;
+  std::vector<TokenSet> shards_;  ///< By rank, without the decodes.
+  std::vector<Range> held_;       ///< The ranges of all shards, ascending.
+  std::vector<int> holders_;      ///< The rank of each of those.
+  // By group: the keys that it starts with, its queries, and all the keys that those see.
+  std::vector<TokenSet> blocks_;
+  std::vector<TokenSet> queries_;
+  std::vector<TokenSet> reads_;
+};
+
+}  // namespace deltarelay::parallel
