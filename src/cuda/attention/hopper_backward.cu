@@ -25,7 +25,7 @@ struct Backward : Sizes {
   static constexpr bool kOwnsSecond = kGivesFirst;
   static constexpr int kFirstStages = kIsNarrow && !kGivesAll ? 4 : Sizes::kSecond <= 128 ? 3 : 2;
   static constexpr int kSecondStages = Sizes::kSecond > 128 && kOwnsSecond ? 1 : kFirstStages;
-  static constexpr bool kOwnInRegisters = kIsNarrow && (kResults == Results::first || Sizes::kFirst == 64);
+
   static constexpr bool kTakesTurns = true;
 
   struct Totals {
@@ -62,7 +62,7 @@ struct Backward : Sizes {
     }
 
    private:
-    using Second = std::conditional_t<kOwnsSecond, OwnRows<E, Sizes::kSecond, kOwnInRegisters>, bool>;
+    using Second = std::conditional_t<kOwnsSecond, OwnRows<E, Sizes::kSecond>, bool>;
 
     DELTARELAY_DEVICE static Second second_of(const Worker<Backward>& worker) {
       if constexpr (kOwnsSecond) {
@@ -72,7 +72,7 @@ struct Backward : Sizes {
       }
     }
 
-    OwnRows<E, Sizes::kFirst, kOwnInRegisters> first_;
+    OwnRows<E, Sizes::kFirst> first_;
     Second second_;
   };
 
@@ -160,7 +160,7 @@ struct Backward : Sizes {
       pin_all(rounded_weights);
       pin_all(sums.second);
     }
-    if (!kOwnInRegisters && !kGivesAll && is_last) memory.own_pipe.release(worker.progress.own);
+    if (!kGivesAll && is_last) memory.own_pipe.release(worker.progress.own);
 
     open_products();
     if constexpr (kGivesSecond) start_sum(sums.second, rounded_weights, worker.second(step));
@@ -182,7 +182,6 @@ struct Backward : Sizes {
       rows = QueryRows::of(worker.pass, worker.ticket().tile, worker.row(), worker.ticket().head);
     memory.own_pipe.wait(worker.progress.own);
     const Own own(worker);
-    if (kOwnInRegisters) memory.own_pipe.release(worker.progress.own);
 
     for (int block = blocks.end - 1, heads = members_of<Backward>(worker.pass); heads > 0;) {
       const bool is_last = heads == 1 && block == blocks.begin;

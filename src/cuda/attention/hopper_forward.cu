@@ -26,7 +26,7 @@ struct Forward : Sizes {
     Operand<E> weights[kColumns / kBlock];
 
     memory.own_pipe.wait(worker.progress.own);
-    const OwnRows<E, Sizes::kFirst, false> queries(memory.own_first, worker.warp);
+    const OwnRows<E, Sizes::kFirst> queries(memory.own_first, worker.warp);
     memory.first_pipe.wait(step);
     open_products();
     queries.start_pairs(scores, worker.first(step));

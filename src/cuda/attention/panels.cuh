@@ -95,43 +95,28 @@ DELTARELAY_DEVICE void close_products(Registers&... registers) {
   (pin_all(registers), ...);
 }
 
-/// A warpgroup's 64 rows of the block's own panel, as the left side of products. Kept in registers, they spare the
-/// bandwidth of shared memory, which a product with only 64 columns would use up.
-template <class E, int kColumns, bool kInRegisters>
+/// A warpgroup's 64 rows of the block's own panel, as the left side of products. They stay in shared memory: the
+/// assembler of CUDA 13.0 can overwrite operands that a loop keeps in registers with those of a later product.
+template <class E, int kColumns>
 class OwnRows {
  public:
   DELTARELAY_DEVICE OwnRows(const Panel<E, kTileRows, kColumns>& panel, int warp)
-      : address_(panel.address_over_16(warp / 4)) {
-    if constexpr (kInRegisters) {
-      DELTARELAY_UNROLL
-      for (int b = 0; b < kColumns / kBlock; ++b) {
-        operands_[b] = panel.tiles[b / kTileBlocks][warp / 4].load(warp % 4, b % kTileBlocks);
-      }
-      pin_all(operands_);
-    }
-  }
+      : address_(panel.address_over_16(warp / 4)) {}
 
   /// Starts pairs = these rows times right^T, as one group.
   template <int kRows>
   DELTARELAY_DEVICE void start_pairs(Block (&pairs)[kRows / kBlock], const Panel<E, kRows, kColumns>& right) const {
-    auto* const sums = reinterpret_cast<float*>(pairs);
     const uint32_t address = right.address_over_16();
     for_each_step<kColumns / kBlock>([&](auto step) {
       constexpr int kStep = decltype(step)::value;
-      using Right = AlongRows<kRows, kStep>;
-      if constexpr (kInRegisters) {
-        start_wide_product<kIsBfloat16<E>, kRows, kStep != 0, Right>(sums, operands_[kStep].pair, address);
-      } else {
-        start_wide_product<kIsBfloat16<E>, kRows, kStep != 0, AlongRows<kTileRows, kStep>, Right>(sums, address_,
-                                                                                                  address);
-      }
+      start_wide_product<kIsBfloat16<E>, kRows, kStep != 0, AlongRows<kTileRows, kStep>, AlongRows<kRows, kStep>>(
+          reinterpret_cast<float*>(pairs), address_, address);
     });
     commit_products();
   }
 
  private:
   uint32_t address_;
-  Operand<E> operands_[kInRegisters ? kColumns / kBlock : 1];
 };
 
 /// Starts result += left right, as one group.

@@ -58,16 +58,17 @@ class BlockGates {
     if (gate.active()) {
       DELTARELAY_UNROLL
       for (int i = 0; i < kCount; ++i) x_[i] += bias[kChannels * lane_index() + i % kChannels];
+      gate.to_log2_decay(x_);
     }
-    gate.to_log2_decay(x_);
-    DELTARELAY_UNROLL
-    for (float& x : x_) x = clamp ? clamp_log2_decay(x) : x;
     if (tokens < kBlock) {
       DELTARELAY_UNROLL
       for (int i = 0; i < kCount; ++i) x_[i] = i / kChannels < tokens ? x_[i] : 0;
     }
+    const float factor = gate.active() ? 1 : kLog2E;
     DELTARELAY_UNROLL
-    for (int i = kChannels; i < kCount; ++i) x_[i] += x_[i - kChannels];
+    for (int i = 0; i < kCount; ++i) {
+      x_[i] = (clamp ? clamp_log2_decay(x_[i]) : x_[i]) * factor + (i < kChannels ? 0 : x_[i - kChannels]);
+    }
   }
 
   [[nodiscard]] DELTARELAY_DEVICE float at(int token, int channel) const { return x_[kChannels * token + channel]; }

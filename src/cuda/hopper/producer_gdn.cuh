@@ -15,6 +15,21 @@ DELTARELAY_DEVICE void times_keys(Strip& product, const TilePair<E>& left, const
   finish(product);
 }
 
+template <class E>
+DELTARELAY_DEVICE void publish_query_norms(TokenScalars<false>& tokens, const Problem& problem,
+                                           const TilePair<E>& queries, int warp) {
+  Block squares[2] = {};
+  if (problem.normalize_qk) {
+    DELTARELAY_UNROLL
+    for (int b = 0; b < 2 * kTileBlocks; ++b) {
+      const Operand<E> rows = queries[b % 2].load(warp, b / 2);
+      multiply_add(squares[b % 2], rows, rows);
+    }
+  }
+  visit_diagonal(squares[0] + squares[1],
+                 [&](int row, float x) { tokens.query_norm[warp * kBlock + row] = norm_factor(problem, x); });
+}
+
 /// The norms of a warp's keys, from the diagonal of K K^T.
 DELTARELAY_DEVICE void publish_key_norms(TokenScalars<false>& tokens, const Problem& problem, const Strip& key_key,
                                          int warp) {
@@ -59,18 +74,19 @@ DELTARELAY_DEVICE void publish_inverse(const ScanContext<Config>& context, int t
   InversionScratch& scratch = memory.scratch_of(turn);
   Strip key_key;
   memory.wait_for_keys(turn);
+  if constexpr (Config::kQueries) publish_query_norms(tokens, context.problem, memory.queries(turn), role.warp);
   times_keys(key_key, memory.keys(turn), memory.keys(turn));
-  memory.scalars_ready.wait(turn);
+  memory.keys_ready.wait(turn);
   publish_key_norms(tokens, context.problem, key_key, role.warp);
   role.sync();
   decay_pairs(key_key, tokens, role.warp, row_values(tokens.key_norm + role.warp * kBlock) * RowValues{-1, -1}, 0,
               [&](int b, const Block& block) { scratch.put(role.warp, b, block); });
   invert_diagonal(role.warp, tokens.beta, scratch);
   role.sync();
-  memory.stage_free.wait(turn - 2);
-  merge_blocks<E>(role.warp, tokens.beta, scratch, [&](int b, const Block& block) {
-    store_block(memory.stages[turn % 2].inverse, role.warp, b, round_to<E>(block));
-  });
+  OperandStrip<E> inverse;
+  merge_blocks<E>(role.warp, tokens.beta, scratch, [&](int b, const Block& block) { inverse[b] = round_to<E>(block); });
+  memory.wait_for_triangles(turn);
+  store_rows(memory.stages[turn % 2].inverse, role.warp, inverse);
 }
 
 /// P = lower(Q+ K-^T), into the stage.
@@ -93,11 +109,11 @@ DELTARELAY_DEVICE void produce_head_decay(const ScanContext<Config>& context) {
   ScanMemory<Config>& memory = context.memory;
   for (int turn = context.role.group - kConsumers; memory.has_turn(turn); turn += Config::kProducers) {
     if constexpr (Config::kLoadsTriangles) {
-      memory.stage_free.wait(turn - 2);
+      memory.keys_ready.wait(turn);
+      memory.wait_for_triangles(turn);
     } else {
       publish_inverse(context, turn);
     }
-    memory.keys_ready.wait(turn);
     if constexpr (Config::kQueries && !Config::kLoadsTriangles) publish_scores(context, turn);
     hand_over(context, turn);
   }

@@ -97,6 +97,7 @@ DELTARELAY_DEVICE void channel_products(Strip& key_key, Strip& query_key, const 
   const ChannelTiles<E> tiles{memory.queries(turn), memory.keys(turn), memory.exit_keys(turn),
                               reinterpret_cast<TilePair<Bfloat16>&>(memory.stages[turn % 2].inverse)};
 
+  memory.wait_for_triangles(turn);
   role.sync();  // the exchange takes the place of the last inversion's scratch
   gates.accumulate(context.problem.g.dtype, gate, memory.bias, chunk.length - role.warp * kBlock,
                    Config::kLoadsTriangles);
@@ -115,7 +116,6 @@ DELTARELAY_DEVICE void channel_products(Strip& key_key, Strip& query_key, const 
       decay_to_ends(tiles, gates, place, role.warp);
     } else {
       place.publish_steps(exchange, role.warp);
-      memory.stage_free.wait(turn - 2);
       decay_to_reference<Config::kQueries>(tiles, gates, place, role.warp);
       role.sync();
       multiply_pairs<Config::kQueries, (Config::kProducerRegisters > 128 ? 4 : 2)>(key_key, query_key, tiles, exchange,
@@ -145,7 +145,6 @@ DELTARELAY_DEVICE void publish_triangles(const ScanContext<Config>& context, int
       Config::kQueries ? row_values(tokens.query_norm + warp * kBlock) * RowValues{scale, scale} : RowValues{};
   scale_and_mask(key_key, query_key, warp, query_factors, row_values(tokens.key_norm + warp * kBlock),
                  [&](int b) { return column_values(tokens.key_norm + b * kBlock); });
-  memory.stage_free.wait(turn - 2);
   if constexpr (Config::kQueries) store_rows(stage.scores, warp, query_key);
   meanwhile();
   invert<typename Config::E>(key_key, warp, tokens.beta, memory.scratch, [&] { context.role.sync(); });

@@ -31,7 +31,7 @@ struct ScanConfig {
   // The warpgroups share out the registers that they have at launch. Products cannot use the first 24.
   static constexpr int kLaunchRegisters = 65536 / kThreads / 8 * 8;
   static constexpr int kConsumerRegisters = kSummary ? 192 : kPerChannel ? 160 : 152;
-  static constexpr int kMoverRegisters = kLoadsTriangles ? 24 : 32;
+  static constexpr int kMoverRegisters = kSummary && (kLoadsTriangles || !kPerChannel) ? 24 : 32;
   static constexpr int kProducerRegisters =
       (kGroups * kLaunchRegisters - kConsumers * kConsumerRegisters - kMoverRegisters) / kProducers;
 
@@ -126,12 +126,11 @@ struct ScanMemory {
   int head;
   TurnBarrier<kTickets> ticket_ready;
   TurnBarrier<3> keys_loaded;
-  TurnBarrier<3> scalars_ready;
+
   TurnBarrier<3> keys_ready;
   TurnBarrier<2> values_loaded;
   TurnBarrier<2> prepared;
   TurnBarrier<3> consumed;
-  TurnBarrier<2> stage_free;
 
   DELTARELAY_DEVICE TilePair<E>& queries(unsigned turn) { return key_tiles[turn % kKeySlots]; }
   DELTARELAY_DEVICE TilePair<E>& keys(unsigned turn) { return key_tiles[kKeySlots + turn % kKeySlots]; }
@@ -150,6 +149,12 @@ struct ScanMemory {
     ticket_ready.wait(turn);
     return ticket(turn).step.chunk.length != 0;
   }
+  /// Until a producer's warp may write its rows of the turn's N and P, and the turn's scalars.
+  DELTARELAY_DEVICE void wait_for_triangles(int turn) {
+    consumed.wait(turn - 2);
+    wait_for_store_reads<2 - Config::kProducers>();
+    __syncwarp();
+  }
   /// For q and k alone. A whole chunk has no tail to be cleared.
   DELTARELAY_DEVICE void wait_for_keys(unsigned turn) {
     (ticket(turn).step.chunk.length < kChunk ? keys_ready : keys_loaded).wait(turn);
@@ -158,12 +163,12 @@ struct ScanMemory {
   DELTARELAY_DEVICE void initialize_barriers() {
     ticket_ready.initialize(1);
     keys_loaded.initialize(1);
-    scalars_ready.initialize(1);
+
     keys_ready.initialize(2);
     values_loaded.initialize(1);
     prepared.initialize(4);
     consumed.initialize(kConsumerWarps);
-    stage_free.initialize(1);
+
     fence_shared_for_async();
   }
 };
@@ -197,12 +202,36 @@ DELTARELAY_DEVICE void publish_scales(const ScanContext<Config>& context, unsign
   if (!Config::kSummary) memory.outputs.saved_tokens[turn % 2][token] = own;
 }
 
+/// Stores what a producer's warp has written for the backward.
+template <class Config>
+DELTARELAY_DEVICE void save_rows(const ScanContext<Config>& context, const Chunk& chunk, int turn) {
+  const Saved& saved = context.arguments.saved;
+  const auto& stage = context.memory.stages[turn % 2];
+  const int row = context.role.warp * kBlock;
+  const int token = context.role.warp * kWarp;
+  if (row < chunk.length) {
+    DELTARELAY_UNROLL
+    for (int which = 0; which < 2; ++which) {
+      store_bytes_async(saved_triangle(saved, context.problem, chunk, context.head(), which) + row * kTile,
+                        (which == 0 ? stage.inverse : stage.scores).data + row * kTile,
+                        min(chunk.length - row, kBlock) * kRowBytes);
+    }
+  }
+  if (token < chunk.length) {
+    store_bytes_async(saved_tokens(saved, context.problem, chunk, context.head()) + token,
+                      context.memory.outputs.saved_tokens[turn % 2] + token,
+                      min(chunk.length - token, kWarp) * sizeof(SavedToken));
+  }
+  commit_stores();
+}
+
 /// The producer's last step. The first two warps have the least of the triangles to do, so they take the scales.
 template <class Config>
 DELTARELAY_DEVICE void hand_over(const ScanContext<Config>& context, int turn) {
   ScanMemory<Config>& memory = context.memory;
   if (context.role.warp < 2) publish_scales(context, turn, thread_index() % kChunk);
-  if (const int length = memory.ticket(turn).step.chunk.length; length < kChunk) {
+  const Chunk chunk = memory.ticket(turn).step.chunk;
+  if (const int length = chunk.length; length < kChunk) {
     memory.values_loaded.wait(turn);
     for (auto& tile : memory.stages[turn % 2].values) clear_tail(tile, length);
     if (Config::kLoadsTriangles) clear_tail(memory.stages[turn % 2].inverse, length);
@@ -210,6 +239,7 @@ DELTARELAY_DEVICE void hand_over(const ScanContext<Config>& context, int turn) {
   }
   fence_shared_for_async();
   arrive_as_warp(memory.prepared[turn]);
+  if (context.saving() && lane_index() == 0) save_rows(context, chunk, turn);
 }
 
 }  // namespace deltarelay::cuda::hopper

@@ -6,28 +6,27 @@
 
 namespace deltarelay::cuda::hopper {
 
-/// Each token's beta, and GDN's G.
+/// Each token's beta in the first warp, and GDN's G in the second.
 template <class Config>
-DELTARELAY_DEVICE void write_token_scalars(const ScanContext<Config>& context, const Chunk& chunk, int head,
-                                           TokenScalars<Config::kPerChannel>& tokens) {
+DELTARELAY_DEVICE void write_token_scalars(const ScanContext<Config>& context, int turn) {
   const Problem& problem = context.problem;
+  const Chunk& chunk = context.memory.ticket(turn).step.chunk;
+  auto& tokens = context.memory.tokens(turn);
+  const bool of_beta = context.role.warp == 0;
+  if (Config::kPerChannel && !of_beta) return;
+  const TokenTensor& tensor = of_beta ? problem.beta : problem.g;
   const int token = 2 * lane_index();
-  uint32_t beta[2];
-  uint32_t g[2];
-  DELTARELAY_UNROLL
-  for (int i = 0; i < 2; ++i) {
-    beta[i] = token_bits(problem.beta, chunk, head, token + i);
-    g[i] = Config::kPerChannel ? 0 : token_bits(problem.g, chunk, head, token + i);
-  }
-  DELTARELAY_UNROLL
-  for (int i = 0; i < 2; ++i) {
-    tokens.beta[token + i] =
-        token + i < chunk.length ? activate_beta(problem, widen_bits(beta[i], problem.beta.dtype)) : 0;
-  }
-  if constexpr (!Config::kPerChannel) {
-    const Gate gate(problem, head);
-    const float bias = gate.active() ? head_value(problem.dt_bias, head) : 0;
-    float x[2] = {widen_bits(g[0], problem.g.dtype) + bias, widen_bits(g[1], problem.g.dtype) + bias};
+  const uint32_t bits[2] = {token_bits(tensor, chunk, context.head(), token),
+                            token_bits(tensor, chunk, context.head(), token + 1)};
+  if (of_beta) {
+    DELTARELAY_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      tokens.beta[token + i] = token + i < chunk.length ? activate_beta(problem, widen_bits(bits[i], tensor.dtype)) : 0;
+    }
+  } else if constexpr (!Config::kPerChannel) {
+    const Gate gate(problem, context.head());
+    const float bias = gate.active() ? head_value(problem.dt_bias, context.head()) : 0;
+    float x[2] = {widen_bits(bits[0], tensor.dtype) + bias, widen_bits(bits[1], tensor.dtype) + bias};
     float sums[2];
     cumulative_log2_decay(sums, x, gate, chunk.length);
     *reinterpret_cast<float2*>(tokens.log2_decay + token) = {sums[0], sums[1]};
@@ -121,24 +120,16 @@ DELTARELAY_DEVICE void issue_tickets(const ScanContext<Config>& context) {
   }
 }
 
-/// Stores a turn's output, and what the backward needs of its stage.
 template <class Config>
-DELTARELAY_DEVICE void store_stage(const ScanContext<Config>& context, const Chunk& chunk, int head, int turn) {
-  const ScanArguments& arguments = context.arguments;
-  const auto& stage = context.memory.stages[turn % 2];
+DELTARELAY_DEVICE void store_output(const ScanContext<Config>& context, const Chunk& chunk, int turn) {
+  const MappedTensor& output = context.arguments.output;
   DELTARELAY_NO_UNROLL
   for (int half = 0; half < 2; ++half) {
-    store_tile(arguments.output.map, arguments.output.tensor, chunk, head, half, stage.values[half]);
-  }
-  if (context.saving() && lane_index() == 0) {
-    const Saved& saved = arguments.saved;
-    store_bytes_async(saved_triangle(saved, context.problem, chunk, head, 0), &stage.inverse, chunk.length * kRowBytes);
-    store_bytes_async(saved_triangle(saved, context.problem, chunk, head, 1), &stage.scores, chunk.length * kRowBytes);
-    store_bytes_async(saved_tokens(saved, context.problem, chunk, head), context.memory.outputs.saved_tokens[turn % 2],
-                      chunk.length * sizeof(SavedToken));
+    store_tile(output.map, output.tensor, chunk, context.head(), half, context.memory.stages[turn % 2].values[half]);
   }
   commit_stores();
   wait_for_store_reads();
+  __syncwarp();
 }
 
 /// Empties each stage when it has been consumed, and loads the values of its next turn.
@@ -150,8 +141,7 @@ DELTARELAY_DEVICE void move_values(const ScanContext<Config>& context) {
     if (turn >= 2) {
       const Chunk chunk = memory.ticket(turn - 2).step.chunk;
       memory.consumed.wait(turn - 2);
-      if constexpr (!Config::kSummary) store_stage(context, chunk, context.head(), turn - 2);
-      arrive_as_warp(memory.stage_free[turn - 2]);
+      if constexpr (!Config::kSummary) store_output(context, chunk, turn - 2);
     }
     if (end >= 0) continue;
     memory.ticket_ready.wait(turn);
@@ -173,39 +163,32 @@ DELTARELAY_DEVICE void move_values(const ScanContext<Config>& context) {
   }
 }
 
-/// Writes `finish(a . b)` for each of a warp's 32 tokens.
-template <class E, class Finish>
-DELTARELAY_DEVICE void write_row_products(float* results, const TilePair<E>& a, const TilePair<E>& b, int warp,
-                                          Finish finish) {
-  DELTARELAY_NO_UNROLL
-  for (int row = 2 * warp; row < 2 * warp + 2; ++row) {
-    Block sums = {};
-    DELTARELAY_NO_UNROLL
-    for (int i = 0; i < 2 * kTileBlocks; ++i) {
-      multiply_add(sums, a[i / kTileBlocks].load(row, i % kTileBlocks),
-                   b[i / kTileBlocks].load_right(row, i % kTileBlocks));
-    }
-    visit_diagonal(sums, [&](int token, float x) { results[row * kBlock + token] = finish(x); });
-  }
-}
-
-/// The norms that the producer's products do not give, and KDA's q . k.
+/// KDA's norms and q . k, for a warp's 32 tokens. Eight rows of k stand above the same rows of q, so that a block times
+/// itself has all three on the diagonals of its quarters.
 template <class Config>
 DELTARELAY_DEVICE void write_norms(const ScanContext<Config>& context, int turn) {
+  using E = typename Config::E;
   ScanMemory<Config>& memory = context.memory;
   auto& tokens = memory.tokens(turn);
-  const int warp = context.role.warp;
-  const auto write = [&](float* norms, const auto& tiles) {
-    if (context.problem.normalize_qk) {
-      write_row_products(norms, tiles, tiles, warp, [](float squares) { return rsqrt_approx(squares + kNormEpsilon); });
-    } else {
-      norms[warp * kWarp + lane_index()] = 1;
+  const auto& tiles = Config::kQueries && (lane_index() & 8) != 0 ? memory.queries(turn) : memory.keys(turn);
+  DELTARELAY_NO_UNROLL
+  for (int first = context.role.warp * kWarp; first < (context.role.warp + 1) * kWarp; first += 8) {
+    const int offset = Tile<E>::offset(first + lane_index() % 8, lane_index() / 16 * 8);
+    Block sums = {};
+    DELTARELAY_NO_UNROLL
+    for (int column = 0; column < kTile; column += kBlock) {
+      Operand<E> rows[2];
+      load_matrices<false>(rows[0].pair, tiles[0].data + (offset ^ column));
+      load_matrices<false>(rows[1].pair, tiles[1].data + (offset ^ column));
+      multiply_add(sums, rows[0], rows[0]);
+      multiply_add(sums, rows[1], rows[1]);
     }
-  };
-  if constexpr (Config::kQueries) write(tokens.query_norm, memory.queries(turn));
-  if constexpr (Config::kPerChannel) write(tokens.key_norm, memory.keys(turn));
-  if constexpr (Config::kPerChannel && Config::kQueries) {
-    write_row_products(tokens.query_key, memory.queries(turn), memory.keys(turn), warp, [](float x) { return x; });
+    if (!holds_diagonal()) continue;
+    const int token = first + block_row(0);
+    const RowValues squares = diagonal_of(sums);
+    tokens.key_norm[token] = norm_factor(context.problem, squares[0]);
+    tokens.query_norm[token] = norm_factor(context.problem, squares[1]);
+    tokens.query_key[token] = token % 2 == 0 ? sums[2] : sums[3];
   }
 }
 
@@ -229,9 +212,8 @@ DELTARELAY_DEVICE void receive_keys(const ScanContext<Config>& context) {
   for (int turn = 0; memory.has_turn(turn); ++turn) {
     if constexpr (Config::kLoadsTriangles) {
       copy_saved_token(context, turn, thread_index() % kChunk);
-    } else if (context.role.warp == 0) {
-      write_token_scalars(context, memory.ticket(turn).step.chunk, context.head(), memory.tokens(turn));
-      arrive_as_warp(memory.scalars_ready[turn]);
+    } else {
+      write_token_scalars(context, turn);
     }
     memory.keys_loaded.wait(turn);
     if (const int length = memory.ticket(turn).step.chunk.length; length < kChunk) {
@@ -243,7 +225,7 @@ DELTARELAY_DEVICE void receive_keys(const ScanContext<Config>& context) {
       fence_shared_for_async();
       sync_barrier(1 + context.role.group, kChunk);
     }
-    if constexpr (!Config::kLoadsTriangles) write_norms(context, turn);
+    if constexpr (Config::kPerChannel && !Config::kLoadsTriangles) write_norms(context, turn);
     arrive_as_warp(memory.keys_ready[turn]);
   }
 }
