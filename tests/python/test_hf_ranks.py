@@ -28,8 +28,6 @@ from hf_models import (
 from ranks import on_threads
 
 LENGTHS = (70, 1, 2, 37)
-ATTENTION_TAKES_A_CONTEXT = False
-SPLIT_LAYERS = HYBRID if ATTENTION_TAKES_A_CONTEXT else ("linear_attention",) * 2
 
 
 @pytest.fixture
@@ -64,9 +62,7 @@ def summed(results):
 
 
 def check_split(threads, family, ranks, batch, prepare=lambda model: model, **options):
-    if family == "OlmoHybrid" and not ATTENTION_TAKES_A_CONTEXT:
-        pytest.skip("this family needs an attention layer")
-    models = [make_model(family, SPLIT_LAYERS) for _ in range(ranks)]
+    models = [make_model(family, HYBRID) for _ in range(ranks)]
 
     def work(group, rank):
         model = hf.enable(models[rank], group=group)
@@ -74,7 +70,7 @@ def check_split(threads, family, ranks, batch, prepare=lambda model: model, **op
         result = prepare(model)(**shard)
         return with_gradients(model, result.loss, shard["cp_context"].gather(result.logits)[0])
 
-    assert_agree(summed(threads(ranks, work)), each_alone(family, LENGTHS, SPLIT_LAYERS))
+    assert_agree(summed(threads(ranks, work)), each_alone(family, LENGTHS, HYBRID))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -105,13 +101,13 @@ def test_a_padded_batch_is_joined_without_its_padding(threads):
 
 
 def test_a_caller_may_cut_the_row_and_generation_is_not_split(threads):
-    batch, models = packed(make_documents(LENGTHS)), [make_model("Qwen3_5", SPLIT_LAYERS) for _ in range(3)]
+    batch, models = packed(make_documents(LENGTHS)), [make_model("Qwen3_5", HYBRID) for _ in range(3)]
 
     def work(group, rank):
         shard = {name: batch[name].split([30, 42, 38], 1)[rank] for name in ("input_ids", "position_ids")}
         return hf.enable(models[rank], group=group)(**shard).logits[0]
 
-    want = each_alone("Qwen3_5", LENGTHS, SPLIT_LAYERS)
+    want = each_alone("Qwen3_5", LENGTHS, HYBRID)
     assert_agree({"logits": torch.cat(threads(3, work))}, {"logits": want["logits"]})
 
     def generate(model):
@@ -152,7 +148,7 @@ def test_a_bad_batch_is_refused(threads):
 
 def test_the_fsdp_example_learns_and_matches_one_rank(tmp_path):
     root = Path(__file__).parents[2]
-    model = make_model("Qwen3_5", SPLIT_LAYERS)
+    model = make_model("Qwen3_5", HYBRID)
     model.resize_token_embeddings(256, mean_resizing=False)
     model.save_pretrained(tmp_path)
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
