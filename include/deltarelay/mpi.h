@@ -64,6 +64,11 @@ class MpiCommunicator final : public Communicator {
   }
 
   void exchange(std::span<const Message> sends, std::span<const Message> receives, void* stream) override {
+    start_exchange(sends, receives, stream)();
+  }
+
+  /// How far the transfers get in the background depends on the MPI.
+  Finish start_exchange(std::span<const Message> sends, std::span<const Message> receives, void* stream) override {
     const auto on_gpu = [](const Message& message) { return message.bytes.device.type != DeviceType::cpu; };
     if (std::ranges::any_of(sends, on_gpu) || std::ranges::any_of(receives, on_gpu)) {
       if (!options_.synchronize) throw RuntimeError("MpiCommunicator: GPU tensors need MpiOptions::synchronize");
@@ -72,7 +77,7 @@ class MpiCommunicator final : public Communicator {
     std::vector<MPI_Request> requests;
     post(receives, MPI_Irecv, requests);
     post(sends, MPI_Isend, requests);
-    wait(requests);
+    return [this, requests = std::move(requests)]() mutable { wait(requests); };
   }
 
  private:

@@ -5,6 +5,7 @@
 #include <nccl.h>
 
 #include <cstddef>
+#include <memory>
 #include <string>
 
 #include "deltarelay/communicator.h"
@@ -12,7 +13,8 @@
 
 namespace deltarelay {
 
-/// Transfers go on the stream of the call, and the host waits only where a context is built or `check_calls` is set.
+/// Transfers go on the stream of the call, or on a second one where they overlap its kernels. The host waits only where
+/// a context is built or `check_calls` is set.
 /// NCCL has no timeout: to get past a rank that has died, call ncclCommAbort from another thread.
 class NcclCommunicator final : public Communicator {
  public:
@@ -61,7 +63,33 @@ class NcclCommunicator final : public Communicator {
     check(status == ncclSuccess ? ended : status);
   }
 
+  Finish start_exchange(std::span<const Message> sends, std::span<const Message> receives, void* stream) override {
+    if (side_ == nullptr) create_side_stream();
+    auto* const queue = static_cast<cudaStream_t>(stream);
+    order(queue, side_.get());
+    exchange(sends, receives, side_.get());
+    return [this, queue] { order(side_.get(), queue); };
+  }
+
  private:
+  /// It has the highest priority, so that a transfer gets its multiprocessors ahead of the kernel beside it.
+  void create_side_stream() {
+    cudaEvent_t event = nullptr;
+    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
+    event_.reset(event, cudaEventDestroy);
+    int highest = 0;
+    check(cudaDeviceGetStreamPriorityRange(nullptr, &highest));
+    cudaStream_t side = nullptr;
+    check(cudaStreamCreateWithPriority(&side, cudaStreamNonBlocking, highest));
+    side_.reset(side, cudaStreamDestroy);
+  }
+
+  /// What `later` is given from now on waits for what `earlier` has been given so far.
+  void order(cudaStream_t earlier, cudaStream_t later) const {
+    check(cudaEventRecord(event_.get(), earlier));
+    check(cudaStreamWaitEvent(later, event_.get(), 0));
+  }
+
   /// Device memory for a message that lies on the host.
   struct Staged {
     void* data = nullptr;
@@ -82,6 +110,8 @@ class NcclCommunicator final : public Communicator {
   }
 
   ncclComm_t group_;
+  std::shared_ptr<CUstream_st> side_;
+  std::shared_ptr<CUevent_st> event_;
   int rank_ = 0;
   int size_ = 0;
 };

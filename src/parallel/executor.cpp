@@ -1,6 +1,7 @@
 #include "parallel/executor.h"
 
 #include <algorithm>
+#include <utility>
 #include <variant>
 
 #include "parallel/state_rows.h"
@@ -43,7 +44,10 @@ class Executor {
 
   void run_plan() {
     summarize_together();
-    for (const Step& step : plan_.steps) std::visit([this](const auto& each) { run(each); }, step);
+    for (const Step& step : plan_.steps) {
+      std::visit([this](const auto& each) { run(each); }, step);
+      if (finish_ && steps_until_finish_-- == 0) std::exchange(finish_, nullptr)();
+    }
   }
 
   /// What the plan's summary has left for the kernels, if anything.
@@ -190,7 +194,12 @@ class Executor {
     all_gather(schedule_, as_bytes(floats(step.gathered)), as_bytes(floats(step.contribution)), launcher_);
   }
 
-  void run(const Exchange& step) { exchange(schedule_, messages(step.sends), messages(step.receives), launcher_); }
+  void run(const Exchange& step) {
+    if (step.overlapped_steps == 0)
+      return exchange(schedule_, messages(step.sends), messages(step.receives), launcher_);
+    finish_ = start_exchange(schedule_, messages(step.sends), messages(step.receives), launcher_);
+    steps_until_finish_ = step.overlapped_steps;
+  }
 
   /// One piece is cut out of a tensor. Several stay in it, since their boundaries count from the start of the shard.
   [[nodiscard]] TensorView tokens_of(Range pieces, const TensorView& tensor) const {
@@ -254,6 +263,8 @@ class Executor {
   TensorView saved_;
   Summaries together_;
   Buffer range_summaries_;
+  Communicator::Finish finish_;  ///< Of the exchange that is under way.
+  std::size_t steps_until_finish_ = 0;
 };
 
 }  // namespace

@@ -2,6 +2,7 @@
 // or head sizes. Running it gives each piece of a cut document the state that the piece starts from.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <variant>
@@ -76,6 +77,8 @@ struct Transfer {
 struct Exchange {
   std::vector<Transfer> sends;
   std::vector<Transfer> receives;
+  /// So many of the next steps need nothing from the transfers and disturb none, and run while those are under way.
+  std::size_t overlapped_steps = 0;
 };
 
 using Step = std::variant<Summarize, Copy, Compose, AllGather, Exchange>;

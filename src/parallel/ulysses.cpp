@@ -43,7 +43,7 @@ DeltaRuleProblem traded_problem(const Schedule& schedule, DeltaRuleProblem probl
   return problem;
 }
 
-/// Collects the all-to-all of several tensors, and runs it as one exchange. An outer tensor has this rank's tokens, or
+/// Collects the all-to-all of several tensors, and runs it in one or two exchanges. An outer tensor has this rank's tokens, or
 /// rows of states, and all heads. An inner one has the group's, and this rank's heads.
 class Trade {
  public:
@@ -78,12 +78,26 @@ class Trade {
     add(outer, inner, 0, own, moves);
   }
 
+  /// Sends what has been collected. It travels while the next tensors are packed, and is unpacked while those travel.
+  void send() {
+    if (finish_) finish_();
+    finish_ = start_exchange(schedule_, std::exchange(sends_, {}), std::exchange(receives_, {}), launcher_);
+    unpack(std::exchange(travelling_, std::exchange(unpacking_, {})));
+  }
+
   void run() {
-    exchange(schedule_, sends_, receives_, launcher_);
-    for (const auto& [destination, source] : unpacking_) launcher_.copy(destination, source);
+    send();
+    finish_();
+    unpack(travelling_);
   }
 
  private:
+  using Copies = std::vector<std::pair<TensorView, TensorView>>;
+
+  void unpack(const Copies& copies) const {
+    for (const auto& [destination, source] : copies) launcher_.copy(destination, source);
+  }
+
   /// The heads follow `dim`.
   void add(const TensorView& outer, const TensorView& inner, int dim, const std::vector<Range>& own,
            const std::vector<std::vector<Move>>& moves) {
@@ -128,7 +142,9 @@ class Trade {
   Launcher& launcher_;
   std::vector<Message> sends_;
   std::vector<Message> receives_;
-  std::vector<std::pair<TensorView, TensorView>> unpacking_;
+  Copies unpacking_;
+  Copies travelling_;
+  Communicator::Finish finish_;
 };
 
 /// Points the parameters at the traded inputs, which lie in saved memory if there is any.
@@ -170,7 +186,10 @@ void execute_with_split_heads(const Schedule& schedule, const DeltaRuleForwardPa
   inner.final_state = take_states(params.final_state, split.degree, launcher);
 
   Trade inputs(schedule, Trade::inwards, launcher);
-  for (const auto input : kTokenInputs) inputs.tokens(params.problem.*input, inner.problem.*input);
+  for (const auto input : kTokenInputs) {
+    inputs.tokens(params.problem.*input, inner.problem.*input);
+    if (input == &DeltaRuleProblem::k) inputs.send();
+  }
   inputs.states(params.initial_state.rows, inner.initial_state.rows, &Piece::opens);
   inputs.run();
 
@@ -208,7 +227,10 @@ void execute_with_split_heads(const Schedule& schedule, const DeltaRuleBackwardP
   execute(split.across_groups, inner, launcher);
 
   Trade results(schedule, Trade::outwards, launcher);
-  for (const auto gradient : kGradients) results.tokens(params.*gradient, inner.*gradient);
+  for (const auto gradient : kGradients) {
+    results.tokens(params.*gradient, inner.*gradient);
+    if (gradient == &Params::grad_k) results.send();
+  }
   results.states(params.grad_initial_state.rows, inner.grad_initial_state.rows, &Piece::opens);
   results.run();
 }

@@ -1,6 +1,7 @@
 """Runs a case on several ranks that are threads of this process."""
 
 from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 
 import torch
 
@@ -33,6 +34,41 @@ def on_threads(ranks, work):
     if errors:
         raise min(errors, key=lambda error: "thread communicator" in str(error))  # The cause, not those who waited.
     return [future.result() for future in futures]
+
+
+def on_contexts(ranks, boundaries, work, **options):
+    return on_threads(ranks, lambda each: work(context_over(each, torch.tensor(boundaries), **options)))
+
+
+class LateTransport:
+    """Reads and writes messages only when an exchange is finished, and until then fills their destinations with NaN."""
+
+    def __init__(self, rank, size, queues):
+        self.rank, self.size, self.queues = rank, size, queues
+
+    def all_gather(self, gathered, contribution):
+        peers = range(self.size)
+        self.exchange([(peer, contribution) for peer in peers], list(enumerate(gathered.view(self.size, -1))))()
+
+    def exchange(self, sends, receives):
+        before = [tensor.clone() for _, tensor in sends]
+        for _, tensor in receives:
+            tensor.fill_(255)
+
+        def finish():
+            for (peer, tensor), copy in zip(sends, before, strict=True):
+                assert torch.equal(tensor, copy), "a message changed while it was under way"
+                self.queues[self.rank][peer].put(copy)
+            for peer, tensor in receives:
+                tensor.copy_(self.queues[peer][self.rank].get(timeout=30))
+
+        return finish
+
+
+def late_communicators(ranks, _timeout):
+    """Stands in for `thread_communicators`."""
+    queues = [[SimpleQueue() for _ in range(ranks)] for _ in range(ranks)]
+    return [_native.transport_communicator(LateTransport(rank, ranks, queues)) for rank in range(ranks)]
 
 
 def joined(results):

@@ -7,7 +7,7 @@ from attention_cases import actual, assert_right, expected, make_case, whole
 from cases import on_every_kernel, poisoned_allocations
 from deltarelay import varlen_attention
 from deltarelay._context import context_over
-from ranks import on_threads
+from ranks import on_contexts, on_threads
 
 LAYOUTS = ["contiguous", "per_document", "zigzag"]
 METHODS = ["allgather", "ring"]
@@ -26,10 +26,6 @@ BANDS = [
 
 def small_case(device, lengths=LENGTHS, **options):
     return make_case(device, lengths, **{"sizes": (16, 24), "dtype": "float32"} | options)
-
-
-def on_contexts(ranks, boundaries, work, **options):
-    return on_threads(ranks, lambda each: work(context_over(each, torch.tensor(boundaries), **options)))
 
 
 def split(case, ranks, **options):

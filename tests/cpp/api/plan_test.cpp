@@ -56,6 +56,15 @@ std::vector<std::int64_t> random_sizes(std::int64_t tokens, int ranks, std::mt19
   return sizes;
 }
 
+TEST(Overlap, ATransitionIsSavedWhileTheEntryStateTravels) {
+  const Layout layout = contiguous_layout(std::vector<std::int64_t>{0, 80}, even_sizes(80, 8));
+  const std::vector<Step> steps = make_plans(layout, 3, Method::p2p, 1).forward.steps;
+  const auto first =
+      std::ranges::find_if(steps, [](const Step& step) { return std::holds_alternative<Exchange>(step); });
+  ASSERT_GT(std::get<Exchange>(*first).overlapped_steps, 0U);
+  EXPECT_EQ(std::get<Copy>(first[1]).result.storage, Storage::saved);
+}
+
 class EveryMethod : public testing::TestWithParam<MethodCase> {
  protected:
   static void expect_right(const Layout& layout) {
