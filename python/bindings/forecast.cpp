@@ -1,5 +1,7 @@
 #include "parallel/forecast.h"
 
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -37,9 +39,29 @@ void bind_forecast(nanobind::module_& module) {
       .def_ro("is_automatic", &Forecast::is_automatic)
       .def_ro("forward", &Forecast::forward)
       .def_ro("backward", &Forecast::backward);
+  class_<AttentionForecast>(module, "AttentionForecast")
+      .def_ro("method", &AttentionForecast::method)
+      .def_ro("is_automatic", &AttentionForecast::is_automatic)
+      .def_ro("held_areas", &AttentionForecast::held_areas)
+      .def_ro("areas", &AttentionForecast::areas)
+      .def_ro("area_in_step", &AttentionForecast::area_in_step)
+      .def_ro("rounds", &AttentionForecast::rounds)
+      .def_ro("forward_bytes", &AttentionForecast::forward_bytes)
+      .def_ro("backward_bytes", &AttentionForecast::backward_bytes)
+      .def_ro("key_bytes", &AttentionForecast::key_bytes);
   module.def("forecast", [](const std::vector<std::int64_t>& boundaries, int ranks, const std::string& layout,
-                            const std::string& method, int group_size, const Costs& costs) {
-    return forecast(boundaries, ranks, {.method = method, .allgather_group_size = group_size, .layout = layout}, costs);
+                            const std::string& method, int group_size, int degree, const Costs& costs) {
+    return forecast(boundaries, ranks,
+                    {.method = method, .allgather_group_size = group_size, .layout = layout, .ulysses_degree = degree},
+                    costs);
+  });
+  // `sizes` is H, HK, D and DV. The mask is causal, and with `window` a query sees so many earlier keys.
+  module.def("attention_forecast", [](const std::vector<std::int64_t>& boundaries, int ranks, const std::string& layout,
+                                      const std::string& method, int degree, std::array<int, 4> sizes,
+                                      std::optional<int> window) {
+    const AttentionWindow band{.lowest = window ? -std::int64_t{*window} : -kUnbounded, .highest = 0};
+    return forecast(boundaries, ranks, {.layout = layout, .ulysses_degree = degree, .attention_method = method},
+                    AttentionLayer{sizes[0], sizes[1], sizes[2], sizes[3], band});
   });
 }
 

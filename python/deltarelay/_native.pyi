@@ -65,8 +65,28 @@ class Forecast:
     forward: PassForecast
     backward: PassForecast
 
+class AttentionForecast:
+    method: str
+    is_automatic: bool
+    held_areas: list[int]
+    areas: list[int]
+    area_in_step: int
+    rounds: int
+    forward_bytes: int
+    backward_bytes: int
+    key_bytes: int
+
+def attention_forecast(
+    boundaries: Sequence[int],
+    ranks: int,
+    layout: str,
+    method: str,
+    degree: int,
+    sizes: Sequence[int],
+    window: int | None,
+) -> AttentionForecast: ...
 def forecast(
-    boundaries: Sequence[int], ranks: int, layout: str, method: str, group_size: int, costs: Costs
+    boundaries: Sequence[int], ranks: int, layout: str, method: str, group_size: int, degree: int, costs: Costs
 ) -> Forecast: ...
 def system_info() -> SystemInfo: ...
 def transport_communicator(transport: Transport) -> Communicator: ...

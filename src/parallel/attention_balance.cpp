@@ -8,9 +8,11 @@
 namespace deltarelay::parallel {
 namespace {
 
-// As shares of the mean area: who has more than the first lends, until it or the borrower has the second.
+// As shares of the mean area: who has more than the first lends, until it or the borrower has the second. A whole
+// row may take the borrower past that, but not past the third.
 constexpr double kTolerated = 1.05;
 constexpr double kTarget = 1.02;
+constexpr double kLimit = 1.095;
 
 /// The sum of clamp(i + offset, 0, limit) over i from 0 up to `count`.
 std::int64_t clamped_sum(std::int64_t count, std::int64_t offset, std::int64_t limit) {
@@ -160,7 +162,8 @@ std::vector<TokenSet> after_lending(const PackedBand& band, std::vector<TokenSet
     std::ranges::stable_sort(runs, std::greater(), [&](const auto& run) { return band.area(run) / run.tokens.size(); });
     for (PackedBand::Run& run : runs) {
       while (run.tokens.size() > 0 && areas[*lender] > target && borrower < lender) {
-        const PackedBand::Run lent = cut_off(band, run, areas[*lender] - target, target - areas[*borrower]);
+        const std::int64_t wanted = std::min(areas[*lender] - target, target - areas[*borrower]);
+        const PackedBand::Run lent = cut_off(band, run, wanted, loads.share(kLimit) - areas[*borrower]);
         loans.add(*lender, *borrower, lent.tokens);
         areas[*lender] -= band.area(lent);
         areas[*borrower] += band.area(lent);

@@ -11,6 +11,13 @@ double rounds_to_reach(std::int64_t count) { return std::bit_width(static_cast<s
 
 }  // namespace
 
+Costs Costs::across_groups(int degree) const {
+  Costs costs = *this;
+  costs.value_heads = std::max(1, value_heads / degree);
+  costs.ranks_per_node = std::max(1, ranks_per_node / degree);
+  return costs;
+}
+
 std::int64_t Costs::bytes(Extent extent) const {
   return (extent.states * value_dim + extent.transitions * key_dim) * key_dim * value_heads * 4;
 }

@@ -26,6 +26,8 @@ struct Costs {
   double flop_per_second = 20e12;
   double copied_bytes_per_second = 1e12;
 
+  /// As one rank of each group of `degree` sees them, where the groups split the heads.
+  [[nodiscard]] Costs across_groups(int degree) const;
   [[nodiscard]] std::int64_t bytes(Extent extent) const;
   [[nodiscard]] const Wire& wire(int first_rank, int second_rank) const;
   [[nodiscard]] double copy_seconds(Extent extent) const;

@@ -10,9 +10,7 @@ namespace deltarelay::parallel {
 namespace {
 
 void plan(Schedule& schedule, const Strategy& strategy) {
-  Costs costs;
-  costs.value_heads = std::max(1, costs.value_heads / strategy.ulysses_degree);
-  costs.ranks_per_node = std::max(1, costs.ranks_per_node / strategy.ulysses_degree);
+  const Costs costs = Costs{}.across_groups(strategy.ulysses_degree);
   schedule.method = strategy.method ? *strategy.method : cheapest_method(schedule.layout, costs);
   schedule.plans = make_plans(schedule.layout, schedule.rank, schedule.method, strategy.group_size);
 }

@@ -49,11 +49,11 @@ def test_bench_compares_the_convolution_with_a_copy(device, tmp_path, capsys, mo
 def test_bench_compares_attention_with_pytorch(device, tmp_path, monkeypatch):
     monkeypatch.setitem(attention.SHAPES, "cpu", attention.Shape((200,), 2, 1, 64))
     path = tmp_path / "results.json"
-    assert (
-        main(["bench", *f"--attention cpu --device {device} --dtypes bfloat16 --repeats 1 --json {path}".split()]) == 0
-    )
+    options = f"--attention cpu --device {device} --dtypes bfloat16 --repeats 1 --as-rank 1/4 --json {path}"
+    assert main(["bench", *options.split()]) == 0
     rows = {row["implementation"]: row for row in json.loads(path.read_text())["rows"]}
-    assert all(rows[name]["forward_ms"] > 0 and rows[name]["both_ms"] > 0 for name in ("deltarelay", "sdpa flash"))
+    for name in ("deltarelay", "sdpa flash", "allgather 1/4", "ring 1/4"):
+        assert min(rows[name]["forward_ms"], rows[name]["both_ms"]) > 0
     assert attention.Shape((5, 2), 1, 1, 1, window=2).forward_flop() == 4 * (12 + 3)
 
 

@@ -17,8 +17,8 @@ from ranks import on_threads
 STATE_BYTES = 32 * 128 * 128 * 4
 
 
-def forecast(boundaries, ranks, method, layout="contiguous", costs=None):
-    return _native.forecast(boundaries, ranks, layout, method, 1, costs or _native.Costs())
+def forecast(boundaries, ranks, method, layout="contiguous", costs=None, degree=1):
+    return _native.forecast(boundaries, ranks, layout, method, 1, degree, costs or _native.Costs())
 
 
 @pytest.mark.parametrize(
@@ -55,6 +55,64 @@ def test_auto_is_near_the_best_of_the_real_plans(layout):
             times = {each.is_automatic: each.forward.seconds + each.backward.seconds for each in forecasts}
             best = min(each.forward.seconds + each.backward.seconds for each in forecasts)
             assert times[True] <= 1.3 * best, (ranks, documents)
+
+
+def test_split_heads_trade_tokens_and_pass_smaller_states():
+    forward = forecast([0, 1600], 8, "p2p", degree=4).forward
+    traded = 1600 * 4 * 32 * 128 * 2 * 3 // 4
+    assert (forward.rounds, forward.total_bytes) == (3 + 1, traded + STATE_BYTES)
+
+
+def attention(lengths, ranks, method, layout="contiguous", degree=1, window=None):
+    return _native.attention_forecast([0, *accumulate(lengths)], ranks, layout, method, degree, (8, 2, 64, 64), window)
+
+
+def packings(tokens):
+    """One document, one long among short ones, and lengths with a heavy tail."""
+    yield [tokens]
+    for long in (700, 4096, tokens // 4, tokens // 2):
+        for short in (1, 512):
+            yield [short] * 64 + [long] + [short] * ((tokens - long) // short - 64)
+    generator = random.Random(tokens)
+    for _ in range(8):
+        lengths = []
+        while sum(lengths) < tokens:
+            lengths.append(min(int(100 * generator.paretovariate(0.7)), tokens - sum(lengths)))
+        yield lengths
+
+
+@pytest.mark.parametrize("method", ["allgather", "ring"])
+@pytest.mark.parametrize(("ranks", "degree"), [(8, 1), (64, 1), (64, 4)])
+def test_lending_evens_out_attention(method, ranks, degree):
+    for lengths in packings(4096 * ranks):
+        areas = attention(lengths, ranks, method, degree=degree).areas
+        assert sum(areas) == degree * sum(length * (length + 1) // 2 for length in lengths)
+        assert max(areas) <= 1.1 * sum(areas) / ranks, lengths[:70]
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "per_document", "zigzag"])
+def test_a_ring_has_even_rounds_and_constant_memory(layout):
+    for ranks in (8, 64):
+        ring, gathered = (attention([4096 * ranks], ranks, method, layout) for method in ("ring", "allgather"))
+        assert ring.area_in_step <= 1.1 * sum(ring.areas) / ranks
+        assert ring.key_bytes == 2 * 4096 * 2 * 128 * 2
+        assert gathered.key_bytes >= ranks / 2 * ring.key_bytes
+        assert ring.is_automatic == (ranks == 64) != gathered.is_automatic
+
+
+@pytest.mark.parametrize("method", ["allgather", "ring"])
+def test_attention_moves_only_the_keys_that_are_read(method):
+    assert attention([4096] * 8, 8, method).backward_bytes == 0
+    windowed = attention([8 * 4096], 8, method, window=100)
+    assert (windowed.rounds, windowed.forward_bytes) == (1, 7 * 100 * 2 * 128 * 2)
+
+
+def test_plan_prints_attention_and_refuses_heads_that_do_not_divide(capsys):
+    options = "--attention --ranks 8 --documents 32768 --key-heads 8 --ulysses-degree 2"
+    assert main(["plan", *options.split()]) == 0
+    assert "allgather (auto)" in capsys.readouterr().out
+    assert main(["plan", "--ranks", "6", "--ulysses-degree", "3"]) == 2
+    assert "ulysses_degree must divide the 32 heads, got 3" in capsys.readouterr().err
 
 
 def test_a_context_names_the_method_that_auto_chose():

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, product
 from typing import Any, NamedTuple
 
@@ -13,7 +14,11 @@ import torch.utils.deterministic
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from .. import _native
 from .._attention import varlen_attention
+from .._commands.options import ATTENTION_METHODS
+from .._context import context_over
+from .implementations import LocalCopy
 from .timing import Timer
 from .workloads import GPU_SHAPES as DELTA_RULE_SHAPES
 
@@ -64,12 +69,13 @@ class Row:
     forward_ms: float | None = None
     both_ms: float | None = None
     error: str | None = None
+    ranks: int = 1
 
     def line(self, ours: Row) -> str:
         labels = f"| {self.shape:8} | {self.dtype:8} | {self.implementation:14} |"
         if self.forward_ms is None or self.both_ms is None:
             return f"{labels} failed: {self.error}"
-        flop = SHAPES[self.shape].forward_flop() / 1e9
+        flop = SHAPES[self.shape].forward_flop() / self.ranks / 1e9
         forward = f"{self.forward_ms:8.3f} | {flop / self.forward_ms:#7.3g}"
         both = f"{self.both_ms:8.3f} | {3.5 * flop / self.both_ms:#7.3g}"  # A backward needs five products.
         ratios = ""
@@ -140,7 +146,17 @@ def _measure(row: Row, operation: Operation, tensors: list[Tensor], timer: Timer
         row.error = " ".join(f"{type(error).__name__}: {error}".split())
 
 
-def report(names: list[str], device: str, dtypes: list[str], timer: Timer) -> list[Row]:
+def _measure_as_rank(row: Row, rank: int, tensors: list[Tensor], timer: Timer) -> None:
+    """The row names the method and the ranks that share the shape. Local copies stand for the transfers."""
+    shape, communicator = SHAPES[row.shape], _native.transport_communicator(LocalCopy(rank, row.ranks))
+    context = context_over(communicator, shape.cu_seqlens("cpu"), attention_method=row.implementation.split()[0])
+    operation = partial(varlen_attention, causal=True, window=(shape.window, None), cp_context=context)
+    _measure(row, operation, [context.shard(tensor, 0) for tensor in tensors], timer)
+
+
+def report(
+    names: list[str], device: str, dtypes: list[str], timer: Timer, as_rank: tuple[int, int] | None
+) -> list[Row]:
     """Prints each row as it is measured. No names means the device's shapes."""
     print(_HEADER, flush=True)
     rows = []
@@ -155,6 +171,10 @@ def report(names: list[str], device: str, dtypes: list[str], timer: Timer) -> li
             group.append(Row(name, dtype, label))
             with _determinism(label == _DETERMINISTIC):
                 _measure(group[-1], operation, tensors, timer)
+            print(group[-1].line(group[0]), flush=True)
+        for (rank, ranks), method in product([as_rank] if as_rank else [], ATTENTION_METHODS):
+            group.append(Row(name, dtype, f"{method} {rank}/{ranks}", ranks=ranks))
+            _measure_as_rank(group[-1], rank, tensors, timer)
             print(group[-1].line(group[0]), flush=True)
         rows += group
     return rows

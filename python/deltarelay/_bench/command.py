@@ -189,8 +189,11 @@ def run(arguments: argparse.Namespace) -> int:
                 print("Times are in milliseconds.\n", planning.HEADER, *(each.line() for each in plans), sep="\n")
                 return 0
             if arguments.attention is not None:
-                rows += (timed := attention.report(arguments.attention, arguments.device, arguments.dtypes, timer))
-                return int(any(each.error and each.implementation == "deltarelay" for each in timed))
+                timed = attention.report(
+                    arguments.attention, arguments.device, arguments.dtypes, timer, arguments.as_rank
+                )
+                rows += timed
+                return int(any(row.error and (row.implementation == "deltarelay" or row.ranks > 1) for row in timed))
             if arguments.decode:
                 print(f"Times are in milliseconds.\n\n{decoding.HEADER}")
                 for step in decoding.rows(arguments.device, arguments.dtypes, "fla" in arguments.peers, timer, floor):

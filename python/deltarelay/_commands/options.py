@@ -7,6 +7,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+ATTENTION_METHODS = ("allgather", "ring")
+
 
 def positive(text: str) -> int:
     if not (text.isdecimal() and 1 <= int(text) < 2**31):

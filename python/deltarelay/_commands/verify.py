@@ -7,7 +7,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
 from itertools import chain
@@ -18,16 +18,18 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import _native
+from .._attention import varlen_attention
 from .._bench.workloads import Rule, Shape, make_inputs
 from .._context import Context, build_cp_context
 from .._convolution import causal_conv1d
 from .._delta_rule import chunk_gated_delta_rule, chunk_kda
-from .options import lengths, methods, positive, table
+from .options import ATTENTION_METHODS, lengths, methods, positive, table
 
 Results = dict[str, Tensor]
 
 _HEADER = ("op", "layout", "method", "worst result", "error", "worst gradient", "error", "ms", "")
-_BY_TOKEN = ("output", "q", "k", "v", "g", "beta", "x")
+_RESULTS = ("output", "final_state", "row_max", "row_sum")
+_BY_TOKEN = ("output", "row_max", "row_sum", "q", "k", "v", "g", "beta", "x")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,10 +46,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 class Problem:
     """One call on all tokens, which every rank builds from the same seed."""
 
-    op: Callable[..., Any]
+    op: Callable[..., Any]  # Returns the output, and then the results that `others` names.
     inputs: Results
     grad_output: Tensor
-    grad_final_state: Tensor
+    grad_final_state: Tensor | None
+    others: tuple[str, ...] = ("final_state",)
 
     def results(self, context: Context | None, **options: Any) -> Results:
         """This rank's results, and the gradient of each input under that input's name."""
@@ -56,19 +59,25 @@ class Problem:
             return context.shard(tensor) if context is not None and name in _BY_TOKEN else tensor
 
         leaves = {name: local(name, tensor).detach().requires_grad_() for name, tensor in self.inputs.items()}
-        output, final_state = self.op(**leaves, **options, output_final_state=True, cp_context=context)
-        incoming = local("output", self.grad_output).to(output.dtype), self.grad_final_state
-        gradients = torch.autograd.grad((output, final_state), list(leaves.values()), incoming)
+        results = self.op(**leaves, **options, cp_context=context)
+        incoming = [local("output", self.grad_output).to(results[0].dtype)]
+        if self.grad_final_state is not None:
+            incoming.append(self.grad_final_state)
+        gradients = torch.autograd.grad(results[: len(incoming)], list(leaves.values()), incoming)
         return {
-            "output": output.detach(),
-            "final_state": final_state.detach(),
+            **{name: result.detach() for name, result in zip(("output", *self.others), results, strict=True)},
             **dict(zip(leaves, gradients, strict=True)),
         }
 
     def on_one_rank(self, cu_seqlens: Tensor) -> Results:
         """In float32, so that the errors are those of the split run alone."""
         inputs = {name: tensor.float() for name, tensor in self.inputs.items()}
-        return Problem(self.op, inputs, self.grad_output, self.grad_final_state).results(None, cu_seqlens=cu_seqlens)
+        return replace(self, inputs=inputs).results(None, cu_seqlens=cu_seqlens)
+
+
+def _attention(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None = None, **options: Any) -> list[Tensor]:
+    """On a batch of one row, like the other ops."""
+    return [x[None] for x in varlen_attention(q[0], k[0], v[0], cu_seqlens, causal=True, return_stats=True, **options)]
 
 
 def _problems(arguments: argparse.Namespace, documents: list[int], device: torch.device) -> dict[str, Problem]:
@@ -86,11 +95,21 @@ def _problems(arguments: argparse.Namespace, documents: list[int], device: torch
         tensors = make_inputs(shape, "persistent", key_dim=size, value_dim=size, dtype=dtype)
         inputs = {name: tensor.to(device) for name, tensor in zip(("q", "k", "v", "g", "beta"), tensors, strict=True)}
         inputs["initial_state"], grad_final_state = random(2, len(documents), heads, size, size)
-        problems[str(rule)] = Problem(op, inputs, random(*inputs["v"].shape, dtype=dtype), 0.1 * grad_final_state)
+        problems[str(rule)] = Problem(
+            partial(op, output_final_state=True),
+            inputs,
+            random(*inputs["v"].shape, dtype=dtype),
+            0.1 * grad_final_state,
+        )
     x, grad_output = random(2, 1, sum(documents), heads * size, dtype=dtype)
     initial_state, grad_final_state = random(2, len(documents), heads * size, 4)
     inputs = {"x": x, "weight": random(heads * size, 4), "initial_state": initial_state}
-    problems["convolution"] = Problem(partial(causal_conv1d, activation="silu"), inputs, grad_output, grad_final_state)
+    problems["convolution"] = Problem(
+        partial(causal_conv1d, activation="silu", output_final_state=True), inputs, grad_output, grad_final_state
+    )
+    q, grad_output = random(2, 1, sum(documents), heads, size, dtype=dtype)
+    k, v = random(2, 1, sum(documents), heads // math.gcd(heads, 2), size, dtype=dtype)
+    problems["attention"] = Problem(_attention, {"q": q, "k": k, "v": v}, grad_output, None, ("row_max", "row_sum"))
     return problems
 
 
@@ -100,7 +119,10 @@ def _splits(op: str, heads: int) -> Iterator[tuple[str, str, dict[str, Any]]]:
         if op == "convolution":
             yield layout, "halo", {}
             continue
-        for name, options in methods(layout, max(2, math.isqrt(ranks))).items():
+        choices = methods(layout, max(2, math.isqrt(ranks)))
+        if op == "attention":
+            choices = {name: {"attention_method": name} for name in ATTENTION_METHODS}
+        for name, options in choices.items():
             yield layout, name, options
         for degree in range(2, ranks + 1):
             if ranks % degree == heads % degree == 0:
@@ -124,8 +146,8 @@ def _errors(got: Results, want: Results, context: Context) -> dict[str, float]:
 def _limit(op: str, name: str, dtype: str) -> float:
     if dtype == "float32":
         return 2e-5
-    result, gradient = (5e-3, 8e-3) if op == "convolution" else (7e-3, 2e-2 if name == "g" else 1e-2)
-    return result if name in ("output", "final_state") else gradient
+    result, gradient = (5e-3, 8e-3) if op in ("convolution", "attention") else (7e-3, 2e-2 if name == "g" else 1e-2)
+    return result if name in _RESULTS else gradient
 
 
 def _milliseconds(call: Callable[[], object], device: torch.device) -> float:
@@ -152,8 +174,8 @@ def compare(arguments: argparse.Namespace, device: torch.device) -> int:
             errors = _errors(problem.results(context), want, context)
             shares = {name: error / _limit(op, name, arguments.dtype) for name, error in errors.items()}
             row = [op, layout, label]
-            for names in (list(errors)[:2], list(errors)[2:]):
-                worst = max(names, key=shares.__getitem__)
+            for is_result in (True, False):
+                worst = max((name for name in errors if (name in _RESULTS) == is_result), key=shares.__getitem__)
                 row += [worst, f"{errors[worst]:.1e}"]
             failed = max(shares.values()) > 1
             elapsed = _milliseconds(partial(problem.results, context), device)

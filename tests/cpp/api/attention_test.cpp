@@ -1,5 +1,8 @@
 #include <gtest/gtest.h>
 
+#include <algorithm>
+#include <cstring>
+
 #include "deltarelay/deltarelay.h"
 #include "test_memory.h"
 
@@ -53,6 +56,51 @@ TEST(AttentionApi, WritesNothingWithoutItsWorkspace) {
   const AttentionForward forward = mean_of(memory, {6, 2, 1}, {});
   EXPECT_THROW(run(forward, {}), ValueError);
   expect_near(values_of(forward.result.output), {kUnwritten, kUnwritten, kUnwritten});
+}
+
+/// One of many ranks that all say the same. It serves to build a context.
+struct Echo final : Communicator {
+  Echo(int own, int all) : own_rank(own), ranks(all) {}
+
+  [[nodiscard]] int rank() const override { return own_rank; }
+  [[nodiscard]] int size() const override { return ranks; }
+  void all_gather(const TensorView& gathered, const TensorView& contribution, void* /*stream*/) override {
+    for (std::int64_t offset = 0; offset < gathered.elements(); offset += contribution.elements()) {
+      std::memcpy(static_cast<std::byte*>(gathered.data) + offset, contribution.data, contribution.elements());
+    }
+  }
+  void exchange(std::span<const Message> /*sends*/, std::span<const Message> /*receives*/, void* /*stream*/) override {
+    FAIL() << "sizing a call sends nothing";
+  }
+
+  int own_rank;
+  int ranks;
+};
+
+/// Of a causal backward on one document, with 512 tokens on each rank.
+std::size_t largest_workspace(int ranks, const char* method) {
+  constexpr std::int64_t kTokens = 512;
+  Memory memory;
+  const auto tokens = [&] { return memory.tensor({kTokens, 2, 64}); };
+  const AttentionBackward local{.inputs = {.q = tokens(), .k = tokens(), .v = tokens(), .options = {.causal = true}},
+                                .result = {tokens(), memory.tensor({kTokens, 2}), memory.tensor({kTokens, 2})},
+                                .grad_output = tokens(),
+                                .grad_q = tokens(),
+                                .grad_k = tokens(),
+                                .grad_v = tokens()};
+  std::array<std::int64_t, 2> boundaries{0, kTokens * ranks};
+  std::size_t largest = 0;
+  for (int rank = 0; rank < ranks; ++rank) {
+    const Context context(TensorView::contiguous(boundaries.data(), DType::int64, {}, {2}),
+                          std::make_shared<Echo>(rank, ranks), {.attention_method = method});
+    largest = std::max(largest, workspace_bytes(SplitAttentionBackward{&context, local}, 1));
+  }
+  return largest;
+}
+
+TEST(AttentionApi, TheWorkspaceOfARingDoesNotGrowWithTheRanks) {
+  EXPECT_LE(largest_workspace(64, "ring"), largest_workspace(8, "ring"));
+  EXPECT_GT(largest_workspace(64, "allgather"), 4 * largest_workspace(8, "allgather"));
 }
 
 }  // namespace
