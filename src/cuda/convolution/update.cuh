@@ -1,4 +1,4 @@
-// The convolution through the slots of a pool, with a thread for each channel of each sequence.
+// The convolution through the slots of a pool, for any width and strides: a thread for each channel of each sequence.
 #pragma once
 
 #include "cuda/convolution/elements.cuh"

@@ -33,6 +33,9 @@ struct SlotCase {
   DType dtype = DType::float32;
   Layout state_layout = Layout::contiguous;
   bool kda = false;
+  std::int64_t channels = 130;  ///< Of the convolution.
+  bool float_pool = false;
+  bool float_parameters = false;
 };
 
 /// The tensors of one back end's calls. Reading them fails if anything around them was written.
@@ -95,7 +98,9 @@ class Calls {
   }
 
   void update(int width, bool after_forward) {
-    const std::int64_t channels = 130;
+    const std::int64_t channels = test_.channels;
+    const DType parameters = test_.float_parameters ? DType::float32 : test_.dtype;
+    const DType pool = test_.float_pool ? DType::float32 : test_.dtype;
     const Shape tokens{1, kTokens, channels};
     const ConvolutionProblem problem{.batch = 1,
                                      .tokens = kTokens,
@@ -104,11 +109,10 @@ class Calls {
                                      .width = width,
                                      .silu = true,
                                      .x = random(test_.dtype, tokens, Layout::row_gaps),
-                                     .weight = random(test_.dtype, {channels, width}),
-                                     .bias = random(DType::float32, {channels})};
+                                     .weight = random(parameters, {channels, width}),
+                                     .bias = random(parameters, {channels})};
     (on_gpu_ ? cuda::convolution_kernels() : cpu::convolution_kernels(cpu::InstructionSet::portable))
-        .run(ConvolutionUpdateParams{problem, sequences_,
-                                     random(test_.dtype, {kSlots, channels, width}, test_.state_layout),
+        .run(ConvolutionUpdateParams{problem, sequences_, random(pool, {kSlots, channels, width}, test_.state_layout),
                                      random(test_.dtype, tokens), random(test_.dtype, tokens), after_forward},
              {.threads = 1});
   }
@@ -198,6 +202,25 @@ TEST(EmulatedSlots, DraftTokensAndCheckpointsOfEveryType) {
   }
 }
 
+TEST(EmulatedSlots, AlignedConvolutionOfEveryTypeAndLayout) {
+  for (const DType dtype : {DType::float32, DType::bfloat16, DType::float16}) {
+    for (const Layout layout : {Layout::contiguous, Layout::transposed, Layout::unaligned}) {
+      for (const bool float_pool : {false, true}) {
+        // The last block is not full. The empty sequence has no history.
+        SlotCase test{.boundaries = {0, 5, 5, 6, 10}, .dtype = dtype, .state_layout = layout, .channels = 1152};
+        test.float_pool = float_pool;
+        expect_like_the_cpu(test, update);
+        test.boundaries = {0, 2, 3, 5, 7};
+        test.slots = {0, 1, 2, 3, -1, 5, 6, -1};
+        test.accepted = {2, 2, 1, 1};
+        test.channels = 128;
+        test.float_parameters = true;
+        expect_like_the_cpu(test, update);
+      }
+    }
+  }
+}
+
 TEST(EmulatedSlots, BadIndicesStayInBounds) {
   SlotCase test{.slots = {kSlots, 1, -kFar, 2}, .checkpoints = {0, 0, kFar, 3, 0, 0, kSlots, -kFar}, .keys = 8};
   expect_like_the_cpu(test, move_states);
@@ -210,6 +233,8 @@ TEST(EmulatedSlots, BadIndicesStayInBounds) {
   test.slots = {kFar, 0, 1, kSlots, 2, 3, 4, -kFar};
   test.accepted = {kFar, -kFar, 3, 0};
   expect_finite(decode);
+  expect_finite(update);
+  test.channels = 128;
   expect_finite(update);
 }
 
