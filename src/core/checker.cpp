@@ -2,8 +2,29 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 
 namespace deltarelay {
+namespace {
+
+/// The innermost dimension that, with those of no larger stride, has more elements than the addresses they span; or -1.
+int overlapping_dimension(const TensorView& view) {
+  int found = -1;
+  for (int dim = 0; dim < view.dims; ++dim) {
+    if (view.shape[dim] == 1) continue;
+    std::int64_t elements = 1;
+    std::int64_t span = 1;
+    for (int inner = 0; inner < view.dims; ++inner) {
+      if (std::abs(view.strides[inner]) > std::abs(view.strides[dim])) continue;
+      elements *= view.shape[inner];
+      span += (view.shape[inner] - 1) * std::abs(view.strides[inner]);
+    }
+    if (elements > span && (found < 0 || std::abs(view.strides[dim]) < std::abs(view.strides[found]))) found = dim;
+  }
+  return found;
+}
+
+}  // namespace
 
 std::ostream& operator<<(std::ostream& stream, DType dtype) {
   static constexpr std::array kNames{"float32", "bfloat16", "float16", "float64", "int32", "int64", "uint8", "bool"};
@@ -88,10 +109,9 @@ void Checker::like(Argument argument, Argument model) const {
 void Checker::writable(std::initializer_list<Argument> outputs, std::initializer_list<Argument> inputs) const {
   for (const Argument& output : outputs) {
     if (output.view.elements() == 0) continue;
-    for (int dim = 0; dim < output.view.dims; ++dim) {
-      if (output.view.shape[dim] > 1 && output.view.strides[dim] == 0) {
-        fail(output.name, " is written, so it must not repeat elements, got stride 0 in dimension ", dim);
-      }
+    if (const int dim = overlapping_dimension(output.view); dim >= 0) {
+      fail(output.name, " is written, so it must not repeat elements, got stride ", output.view.strides[dim],
+           " in dimension ", dim);
     }
     for (const auto& others : {outputs, inputs}) {
       for (const Argument& other : others) {

@@ -27,6 +27,19 @@ def test_slots_with_padding_and_without_history(device, kind, phase, dtype, v_fi
     check(case, phase)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bf16", "fp16"])
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("float_pool", [False, True])
+def test_the_update_on_whole_strips_of_channels(device, dtype, channels_last, float_pool):
+    case = make_case(device, "convolution", [1, 3, 2, 0], dtype=dtype, padding=2, v_first=channels_last, channels=1152)
+    if float_pool:
+        case.memory = case.memory.float()
+    case.slots = {"state_indices": [7, 2, -1, 4], "has_initial_state": [True, False, True, False]}
+    check(case, "decode")
+    case.slots = {"state_indices": [[5, 1, 9], [0, 3, 2], [4, 6, -1], [7, 8, 10]], "num_accepted_tokens": [3, 1, 2, 1]}
+    check(case, "decode")
+
+
 @every_kind
 @both_phases
 def test_a_dense_batch_of_odd_sizes(device, kind, phase):
@@ -185,6 +198,7 @@ def test_a_bad_pool_is_refused(kind, phase):
         (memory[:, :1], r"must have shape \[slots, "),
         (memory.double(), "must be float32.*got float64"),
         (memory[:1].expand_as(memory), "is written, so it must not repeat elements"),
+        (memory.as_strided(memory.shape, (memory.stride(0) // 2, *memory.stride()[1:])), "is written, so it must not"),
     ):
         with pytest.raises((ValueError, TypeError), match=f"(initial_state|cache) {message}"):
             case.op(phase)(**arguments | {"initial_state": pool})
