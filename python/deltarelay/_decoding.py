@@ -55,8 +55,10 @@ def fused_recurrent_gated_delta_rule(
         raise ValueError(f"{op}: gv must be None, since values have no decay, got {type(gv).__name__}")
     if use_gate_in_kernel and (g is None or gk is not None):
         raise ValueError(f"{op}: use_gate_in_kernel must come with g and without gk, got it otherwise")
+    if use_beta_sigmoid_in_kernel and beta is None:
+        raise ValueError(f"{op}: beta must be a tensor with use_beta_sigmoid_in_kernel, got none")
     if g is None or beta is None or gk is not None:
-        g, beta = _with_defaults(op, v, g, gk, beta)
+        g, beta = _with_defaults(op, k, v, g, gk, beta)
     tensors = Tensors(q, k, v, g, beta, initial_state, A_log, dt_bias, cu_seqlens)
     options = Options(
         gk is not None,
@@ -75,10 +77,18 @@ def fused_recurrent_gated_delta_rule(
 
 
 def _with_defaults(
-    op: str, v: Tensor, g: Tensor | None, gk: Tensor | None, beta: Tensor | None
+    op: str, k: Tensor, v: Tensor, g: Tensor | None, gk: Tensor | None, beta: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    if not isinstance(v, Tensor):
-        raise TypeError(f"{op}: v must be a tensor, got {type(v).__name__}")
+    """The library sees only the sum of `g` and `gk`, so their own shapes are checked here."""
+    for name, tensor in {"k": k, "v": v, "g": g, "gk": gk}.items():
+        if not isinstance(tensor, Tensor) and (tensor is not None or name in ("k", "v")):
+            raise TypeError(f"{op}: {name} must be a tensor, got {type(tensor).__name__}")
+    for name, gate, symbols, shape in (
+        ("g", g, "[B, T, HV]", v.shape[:3]),
+        ("gk", gk, "[B, T, HV, K]", v.shape[:3] + k.shape[3:]),
+    ):
+        if gate is not None and gate.shape != shape:
+            raise ValueError(f"{op}: {name} must have shape {symbols} = {list(shape)}, got {list(gate.shape)}")
     if gk is None:
         decay = v.new_zeros(()).expand(v.shape[:3]) if g is None else g
     else:

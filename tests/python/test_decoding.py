@@ -75,8 +75,15 @@ def test_the_gates_of_gdn_are_optional(device):
     ):
         assert got[1] is None
         assert oracle.relative_error(got[0], oracle.delta_rule(q, k, v, decay, strength)[0]) < 2e-5
-    with pytest.raises(ValueError, match="gv must be None"):
-        op(q, k, v, g, None, v, beta)
+    for arguments, message in (
+        ({"gv": v}, "gv must be None"),
+        ({"g": g[:, :1], "gk": gk}, r"g must have shape \[B, T, HV\] = \[1, 6, "),
+        ({"g": g, "gk": gk[..., :1]}, r"gk must have shape \[B, T, HV, K\]"),
+        ({"g": g, "gk": [0.0]}, "gk must be a tensor, got list"),
+        ({"use_beta_sigmoid_in_kernel": True}, "beta must be a tensor with use_beta_sigmoid_in_kernel"),
+    ):
+        with pytest.raises((ValueError, TypeError), match=f"^fused_recurrent_gated_delta_rule: {message}"):
+            op(q, k, v, **arguments)
 
 
 def test_gradients_come_from_the_chunked_kernels(rule, monkeypatch):
