@@ -82,7 +82,10 @@ def test_rows_that_are_both_packed_and_padded():
 def test_a_prepared_mask_over_packed_documents():
     batch = packed(make_documents(LENGTHS))
     mask = torch.block_diag(*[torch.ones(length, length).tril() for length in LENGTHS]).bool()[None, None]
-    assert_agree(run(hf.enable(make_model("Qwen3_5")), **batch, attention_mask=mask), each_alone("Qwen3_5", LENGTHS))
+    model, want = hf.enable(make_model("Qwen3_5")), each_alone("Qwen3_5", LENGTHS)
+    assert_agree(run(model, **batch, attention_mask=mask), want)
+    logits = model(**batch, attention_mask={"full_attention": None, "linear_attention": None}).logits[0]
+    assert oracle.relative_error(logits, want["logits"]) < LIMIT
 
 
 @pytest.mark.parametrize("implementation", ["eager", "sdpa"])
@@ -183,10 +186,11 @@ def test_a_copy_is_switched_and_has_its_own_weights(duplicate):
 
 
 def test_a_model_compiles_to_one_graph():
-    model = hf.enable(make_model("Qwen3_5"))
+    layers = ("linear_attention", "full_attention")
+    model = hf.enable(make_model("Qwen3_5", layers))
     batch = packed(make_documents(LENGTHS)) | {"cu_seq_lens_q": torch.tensor([0, *LENGTHS]).cumsum(0)}
     result = torch.compile(model, fullgraph=True, backend="aot_eager")(**batch)
-    assert_agree(with_gradients(model, result.loss, result.logits[0]), each_alone("Qwen3_5", LENGTHS))
+    assert_agree(with_gradients(model, result.loss, result.logits[0]), each_alone("Qwen3_5", LENGTHS, layers))
 
 
 def test_what_is_unknown_is_refused_by_name(monkeypatch):
@@ -211,3 +215,31 @@ def test_calls_that_would_leak_are_refused():
         model(**batch, attention_mask=hole)
     with pytest.raises(ValueError, match="must have no padding with cu_seq_lens_q"):
         model(**batch, attention_mask=hole, cu_seq_lens_q=torch.tensor([0, 3, 7]))
+    cache = transformers.DynamicCache(config=model.config)
+    model(batch["input_ids"], None, None, cache)
+    for packing in ({"position_ids": batch["position_ids"]}, {"cu_seq_lens_q": torch.tensor([0, 3])}):
+        with pytest.raises(ValueError, match="each row must be one document where a cache is passed"):
+            model(batch["input_ids"], None, packing.pop("position_ids", None), cache, **packing)
+    assert cache.get_seq_length() == 7
+
+
+def test_keywords_that_would_be_ignored_are_refused():
+    model, input_ids = hf.enable(make_model("Qwen3_5")), make_documents([4])[0][None]
+    for keywords, message in (
+        ({"seq_idx": torch.tensor([[0, 0, 1, 1]])}, "seq_idx must come with position_ids or cu_seq_lens_q"),
+        ({"is_causal": False}, "is_causal must be True"),
+        ({"cu_seq_lens_q": [0, 4]}, "cu_seq_lens_q must be a tensor, got list"),
+    ):
+        with pytest.raises((ValueError, TypeError), match=message):
+            model(input_ids, **keywords)
+    hf.enable(model, group=torch.distributed.ProcessGroup(torch.distributed.HashStore(), 0, 1))
+    with pytest.raises(ValueError, match="cu_seq_lens_q must go through shard_batch"):
+        model(input_ids, position_ids=torch.arange(4)[None], cu_seq_lens_q=torch.tensor([0, 2, 4]))
+
+
+def test_boundaries_that_are_the_rows_work_with_a_cache():
+    model, input_ids = make_model("Qwen3_5"), torch.stack(make_documents([5, 5]))
+    want, cache = model(input_ids).logits, transformers.DynamicCache(config=model.config)
+    got = hf.enable(model)(input_ids, None, None, cache, cu_seq_lens_q=torch.tensor([0, 5, 10])).logits
+    assert oracle.relative_error(got, want) < LIMIT
+    assert cache.get_seq_length() == 5

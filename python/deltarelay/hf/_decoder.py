@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -14,6 +14,7 @@ from ._cache import cache_among, has_history
 from ._documents import Documents, find_starts, text_positions
 
 OP = "deltarelay.hf"
+Result = TypeVar("Result")
 
 
 def decoder_forward(
@@ -27,32 +28,67 @@ def decoder_forward(
     prepared = mask is not None and not (isinstance(mask, Tensor) and mask.dim() == 2)
     if tokens is None:
         return stock(**arguments)  # It says what is missing.
+    _check_keywords(arguments, positions)
 
     documents: Documents | None
     if context is not None or (group is not None and cache is None):
         if prepared or cache is not None:
             raise ValueError(f"{OP}: a split call must have no cache and no prepared attention_mask, got one")
-        documents = Documents(context=_checked(context, arguments) or _context_of(group, tokens, positions, mask))
-    elif cache is not None and (prepared or has_history(cache)):
-        if cu_seqlens is not None and len(cu_seqlens) - 1 > len(tokens):
-            raise _packed_with_cache()
-        documents = None
-    else:
+        if cu_seqlens is not None:
+            raise ValueError(f"{OP}: cu_seq_lens_q must go through shard_batch for a split call, got it directly")
+        context = _checked(context, arguments) or _on_host(_gather_context, group, tokens, positions, mask)
+        documents = Documents(context=context)
+    elif cache is None:
         padding_mask = mask.get("linear_attention") if isinstance(mask, dict) else None if prepared else mask
         documents = _documents_of(tokens, positions, padding_mask, cu_seqlens)
+    else:
+        if cu_seqlens is not None and not _on_host(_are_the_rows, cu_seqlens, tokens):
+            raise _packed_with_cache()
+        documents = None if prepared else _cached_documents(tokens, positions, mask, cache)
 
     if documents is not None:
         if documents.packed:
-            if cache is not None:
-                raise _packed_with_cache()
             arguments["use_cache"] = False
         attention_mask = mask.get("full_attention") if isinstance(mask, dict) else mask if prepared else documents
+        if attention_mask is None and documents.packed:
+            attention_mask = documents
         arguments["attention_mask"] = {"linear_attention": documents, "full_attention": attention_mask}
     return stock(**arguments)
 
 
+def _on_host(function: Callable[..., Result], *arguments: Any) -> Result:
+    """For a function that reads the values of tensors, which a compiler must not trace."""
+    result: Result = (torch.compiler.disable(function) if torch.compiler.is_compiling() else function)(*arguments)
+    return result
+
+
+def _check_keywords(arguments: dict[str, Any], positions: Tensor | None) -> None:
+    cu_seqlens = arguments.get("cu_seq_lens_q")
+    if cu_seqlens is not None and not isinstance(cu_seqlens, Tensor):
+        raise TypeError(f"{OP}: cu_seq_lens_q must be a tensor, got {type(cu_seqlens).__name__}")
+    if arguments.get("seq_idx") is not None and positions is None and cu_seqlens is None:
+        raise ValueError(f"{OP}: seq_idx must come with position_ids or cu_seq_lens_q, which replace it, got neither")
+    if arguments.get("is_causal") is False:
+        raise ValueError(f"{OP}: is_causal must be True, got False")
+
+
 def _packed_with_cache() -> ValueError:
     return ValueError(f"{OP}: each row must be one document where a cache is passed, got packed documents")
+
+
+def _are_the_rows(cu_seqlens: Tensor, tokens: Tensor) -> bool:
+    return cu_seqlens.tolist() == [row * tokens.shape[1] for row in range(len(tokens) + 1)]
+
+
+def _cached_documents(tokens: Tensor, positions: Tensor | None, mask: Tensor | None, cache: Any) -> Documents | None:
+    """None after a cached prefix, which `mask` covers too."""
+    length, continues = tokens.shape[1], has_history(cache)
+    if continues and (length == 1 or positions is None):
+        return None
+    documents = _documents_of(tokens, positions, mask[:, -length:] if continues and mask is not None else mask, None)
+    if documents is not None and documents.packed:
+        raise _packed_with_cache()
+    return None if continues else documents
 
 
 def _checked(context: Context | None, arguments: dict[str, Any]) -> Context | None:
@@ -74,9 +110,7 @@ def _documents_of(
         return Documents(cu_seqlens, packed=bool(cu_seqlens.shape[0] - 1 > batch) or batch > 1)
     if positions is None and mask is None:
         return Documents(torch.arange(batch + 1, device=tokens.device) * length, packed=False)
-    read = torch.compiler.disable(_read_documents) if torch.compiler.is_compiling() else _read_documents
-    documents: Documents | None = read(tokens, positions, mask)
-    return documents
+    return _on_host(_read_documents, tokens, positions, mask)
 
 
 def _read_documents(tokens: Tensor, positions: Tensor | None, mask: Tensor | None) -> Documents | None:
@@ -87,12 +121,6 @@ def _read_documents(tokens: Tensor, positions: Tensor | None, mask: Tensor | Non
         return None
     padding_mask = None if starts.real.all() else starts.real.to(tokens.device)
     return Documents(starts.cu_seqlens().to(tokens.device), starts.packed, padding_mask)
-
-
-def _context_of(group: Any, tokens: Tensor, positions: Tensor | None, mask: Tensor | None) -> Context:
-    gather = torch.compiler.disable(_gather_context) if torch.compiler.is_compiling() else _gather_context
-    context: Context = gather(group, tokens, positions, mask)
-    return context
 
 
 def _gather_context(group: Any, tokens: Tensor, positions: Tensor | None, mask: Tensor | None) -> Context:
