@@ -10,6 +10,7 @@ OLDEST := $(VENV)/oldest-transformers
 BASE_PYTHON := $(shell command -v $(PYTHON))
 export PATH := $(VENV)/bin:$(PATH)
 VENV_PYTHON := $(VENV)/bin/python
+PYTEST := $(VENV_PYTHON) -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 SITE_PACKAGES = $$($(VENV_PYTHON) -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 CONFIGURE := cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DDELTARELAY_CUDA=$(CUDA) -DDELTARELAY_PYTHON=ON \
 	-DPython_EXECUTABLE=$(VENV_PYTHON) \
@@ -27,8 +28,8 @@ test: $(VENV)/installed-build $(VENV)/installed-test $(OLDEST)/installed
 	$(CONFIGURE) -DDELTARELAY_TESTS=ON
 	cmake --build $(BUILD) --parallel $(JOBS)
 	ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
-	$(VENV_PYTHON) -m pytest -q -n auto --maxprocesses 8 --dist worksteal
-	PYTHONPATH=$(OLDEST) $(VENV_PYTHON) -m pytest -q tests/python/test_hf.py tests/python/test_hf_ranks.py -k 'not fsdp'
+	$(PYTEST)
+	PYTHONPATH=$(OLDEST) $(PYTEST) tests/python/test_hf.py tests/python/test_hf_ranks.py -k 'not fsdp'
 
 library: $(VENV)/installed-build
 	$(CONFIGURE)

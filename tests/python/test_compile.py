@@ -193,6 +193,8 @@ def test_every_operator_passes_opcheck(device, rule):
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("deltarelay::")}
     assert {operator.name() for operator in recorder.calls} == registered
     for operator, arguments in recorder.calls.items():
+        if rule == "kda" and ("convolution" in operator.name() or "attention" in operator.name()):
+            continue  # They got the same arguments for GDN.
         if operator.name().endswith("backward"):
             arguments = [x.detach() if isinstance(x, torch.Tensor) else x for x in arguments]
         torch.library.opcheck(operator, tuple(arguments))
