@@ -17,8 +17,6 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 PASSED = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "deltarelay" / "tidy"
-# The delta rule's kernels scale a float by a count of blocks, whose division is meant to be a whole one.
-KERNEL_OPTIONS = ["--checks=-bugprone-integer-division"]
 
 
 def commands_by_source(build):
@@ -59,11 +57,10 @@ def main():
     PASSED.mkdir(parents=True, exist_ok=True)
 
     def check(source):
-        options = KERNEL_OPTIONS if source.name.endswith(".cu.cpp") else []
-        stamp = PASSED / fingerprint(commands[source], settings + " ".join(options).encode())
+        stamp = PASSED / fingerprint(commands[source], settings)
         if stamp.exists():
             return "unchanged"
-        result = subprocess.run([*tidy, *options, source], capture_output=True, text=True)
+        result = subprocess.run([*tidy, source], capture_output=True, text=True)
         if result.returncode:
             print(result.stdout + result.stderr, flush=True)
             return "failed"

@@ -197,7 +197,8 @@ def test_every_operator_passes_opcheck(device, rule):
             continue  # They got the same arguments for GDN.
         if operator.name().endswith("backward"):
             arguments = [x.detach() if isinstance(x, torch.Tensor) else x for x in arguments]
-        torch.library.opcheck(operator, tuple(arguments))
+        with cases.poisoned_allocations():  # The gaps in what a forward saves are compared too.
+            torch.library.opcheck(operator, tuple(arguments))
 
 
 @pytest.mark.gpu

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from cases import OPS, actual, assert_same_bits, assert_within_limits, expected, in_float32, make_case, on_every_kernel
+from deltarelay._bench.workloads import REGIMES
 
 pytestmark = pytest.mark.gpu
 
@@ -60,6 +61,19 @@ def test_a_long_document_on_few_heads(rule, regime, allow_fade):
     case = make_case("cuda", rule, [16_000, 384], regime, heads=(4, 4))
     case.options["allow_fade"] = allow_fade
     assert_within_limits(case, on_every_kernel("cuda", lambda: actual(case)), in_float32(case))
+
+
+@pytest.mark.parametrize(
+    ("regime", "dtype", "state_scale"),
+    [(regime, "bf16", 1) for regime in REGIMES]
+    + [("persistent", "fp16", 1), ("typical", "bf16", 1e3), ("mixed", "bf16", 1e3)],
+)
+def test_hopper_keeps_the_limits_at_32768_tokens(rule, regime, dtype, state_scale):
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs a Hopper GPU")
+    case = make_case("cuda", rule, [32_768], regime, heads=(4, 4), dtype=dtype)
+    case.inputs["initial_state"] *= state_scale
+    assert_within_limits(case, {"fastest": actual(case)}, in_float32(case))
 
 
 @pytest.mark.usefixtures("much_memory")

@@ -41,27 +41,25 @@ DELTARELAY_DEVICE void receive_chunk(const BackwardContext<Memory>& context, uns
   sync_compute();
 }
 
-/// Starts Ke dS', and leaves the rounded dS' in its tiles.
+/// Starts Ke dS', with dS' as a sum of two operands (see `kSplitsGradient`), and leaves the rounded dS' in its tiles.
 template <class Memory>
 DELTARELAY_DEVICE void start_exit_gradient(Strip& gradient, const BackwardContext<Memory>& context, State& grad_state,
                                            unsigned turn) {
   using E = typename Memory::E;
   const TilePair<E>& exit_keys = context.memory.exit_keys(turn);
   OperandStrip<E> rounded[2];
-  OperandStrip<E> remainder[2] = {};
+  OperandStrip<E> remainder[2];
   DELTARELAY_UNROLL
   for (int half = 0; half < 2; ++half) {
     round_strip(rounded[half], grad_state.strips[half]);
     store_rows(context.memory.grad_state[context.role.group][half], context.role.warp, rounded[half]);
-    if constexpr (kSplitsGradient<E>) round_remainder(remainder[half], grad_state.strips[half], rounded[half]);
+    round_remainder(remainder[half], grad_state.strips[half], rounded[half]);
   }
   begin(rounded[0], rounded[1], remainder[0], remainder[1]);
   set_product(gradient, rounded[0], transposed(exit_keys[0]));
   add_product(gradient, rounded[1], transposed(exit_keys[1]));
-  if constexpr (kSplitsGradient<E>) {
-    add_product(gradient, remainder[0], transposed(exit_keys[0]));
-    add_product(gradient, remainder[1], transposed(exit_keys[1]));
-  }
+  add_product(gradient, remainder[0], transposed(exit_keys[0]));
+  add_product(gradient, remainder[1], transposed(exit_keys[1]));
   commit_products();
 }
 

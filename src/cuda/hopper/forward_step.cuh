@@ -33,8 +33,7 @@ DELTARELAY_DEVICE void forward_step(const Turn<Config>& turn, State& state, Stri
     return read + widen(turn.stage().values[turn.role.group].load_transposed(b, turn.role.warp));
   };
 
-  // U = T diag(beta) R = W + diag(beta) N W, where W is diag(beta) R as it was rounded. With the same W in both terms
-  // its rounding passes through T, which damps it.
+  // U = T diag(beta) R = W + diag(beta) N W, as in `to_update`
   OperandStrip<typename Config::E> operands;
   const auto& weighted = turn.left_side(operands, [&](int b) { return residual(b) * factors(scales.beta, b); });
   begin();

@@ -179,7 +179,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1) scan_kernel(const __grid_
     } else {
       produce_head_decay(context);
     }
-    wait_for_store_reads();
+    if constexpr (!Config::kSummary) wait_for_store_reads();
   } else {
     set_registers<Config, Config::kConsumerRegisters>();
     Consumer::run({context});

@@ -151,9 +151,11 @@ struct ScanMemory {
   }
   /// Until a producer's warp may write its rows of the turn's N and P, and the turn's scalars.
   DELTARELAY_DEVICE void wait_for_triangles(int turn) {
-    consumed.wait(turn - 2);
-    wait_for_store_reads<2 - Config::kProducers>();
-    __syncwarp();
+    if constexpr (kKeySlots > 2) consumed.wait(turn - 2);  // Otherwise the ticket says so.
+    if constexpr (!Config::kSummary) {
+      wait_for_store_reads<2 - Config::kProducers>();
+      __syncwarp();
+    }
   }
   /// For q and k alone. A whole chunk has no tail to be cleared.
   DELTARELAY_DEVICE void wait_for_keys(unsigned turn) {
@@ -230,16 +232,20 @@ template <class Config>
 DELTARELAY_DEVICE void hand_over(const ScanContext<Config>& context, int turn) {
   ScanMemory<Config>& memory = context.memory;
   if (context.role.warp < 2) publish_scales(context, turn, thread_index() % kChunk);
-  const Chunk chunk = memory.ticket(turn).step.chunk;
-  if (const int length = chunk.length; length < kChunk) {
+  if (const int length = memory.ticket(turn).step.chunk.length; length < kChunk) {
     memory.values_loaded.wait(turn);
     for (auto& tile : memory.stages[turn % 2].values) clear_tail(tile, length);
     if (Config::kLoadsTriangles) clear_tail(memory.stages[turn % 2].inverse, length);
     if (Config::kLoadsTriangles) clear_tail(memory.stages[turn % 2].scores, length);
   }
   fence_shared_for_async();
-  arrive_as_warp(memory.prepared[turn]);
-  if (context.saving() && lane_index() == 0) save_rows(context, chunk, turn);
+  if constexpr (Config::kSummary) {
+    arrive_as_warp(memory.prepared[turn]);
+  } else {
+    const Chunk chunk = memory.ticket(turn).step.chunk;
+    arrive_as_warp(memory.prepared[turn]);
+    if (context.saving() && lane_index() == 0) save_rows(context, chunk, turn);
+  }
 }
 
 }  // namespace deltarelay::cuda::hopper

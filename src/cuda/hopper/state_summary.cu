@@ -27,7 +27,7 @@ struct StateSummaryStep {
       });
     };
     store(turn.rounded_state(), 0);
-    const bool split = kSplitsGradient<E> && turn.exists() && turn.ticket().transition == Transition::large;
+    const bool split = turn.exists() && turn.ticket().transition == Transition::large;
     if (split) store(remainder, 1);
     fence_shared_for_async();
     turn.wait_until_prepared();
@@ -54,7 +54,7 @@ struct StateSummaryStep {
     exit_gradient(gradient, turn, transition);
 
     // dV = diag(beta) T^T dU. M^T can lose only K directions, so dV is large, and worth splitting, in a few chunks only.
-    const int parts = kSplitsGradient<E> && turn.ticket().piece_step < kSplitSteps ? 2 : 1;
+    const int parts = turn.ticket().piece_step < kSplitSteps ? 2 : 1;
     for_each_block([&](int b) {
       gradient[b] = gradient[b] * column_values(scales.write + b * kBlock);
       const Block weighted = gradient[b] * column_values(scales.beta + b * kBlock);
