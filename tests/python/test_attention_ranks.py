@@ -1,5 +1,7 @@
 """Softmax attention under a context, on ranks that are threads."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -61,6 +63,17 @@ def test_every_kernel_on_more_rows_than_one_sum_takes(device):
     case = small_case(device, [1201], heads=(2, 1), dtype="bf16", sizes=(16, 16), causal=True)
     runs = on_every_kernel(case.device, lambda: split(case, 2, attention_method="ring"))
     assert_right(runs, expected(case), torch.bfloat16)
+
+
+@pytest.mark.gpu
+def test_a_long_document_in_any_order_of_sums():
+    """Long enough for Hopper's backward of one pass. The oracle would not fit, so one rank in float32 stands for it."""
+    case = make_case("cuda", [32001], heads=(2, 1), causal=True)
+    runs = {method: split(case, 2, attention_method=method) for method in METHODS}
+    wide = replace(
+        case, inputs={name: x.float() for name, x in case.inputs.items()}, grad_output=case.grad_output.float()
+    )
+    assert_right(runs, actual(wide), torch.bfloat16, statistics_dtype=torch.bfloat16)
 
 
 @pytest.mark.parametrize("degree", [1, 2])
