@@ -5,6 +5,7 @@ import torch
 
 from cases import OPS, actual, assert_same_bits, assert_within_limits, expected, in_float32, make_case, on_every_kernel
 from deltarelay._bench.workloads import REGIMES
+from ranks import joined, split
 
 pytestmark = pytest.mark.gpu
 
@@ -61,6 +62,16 @@ def test_a_long_document_on_few_heads(rule, regime, allow_fade):
     case = make_case("cuda", rule, [16_000, 384], regime, heads=(4, 4))
     case.options["allow_fade"] = allow_fade
     assert_within_limits(case, on_every_kernel("cuda", lambda: actual(case)), in_float32(case))
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.usefixtures("much_memory")
+def test_long_ranges_whose_heads_fade_or_not(rule, ranks):
+    """Hopper summarises these in parts, some of which stop at a moment that varies."""
+    case = make_case("cuda", rule, [5_000, 33_000, 3_000], "mixed", heads=(4, 32))
+    got = joined(split(case, ranks))
+    assert_same_bits(joined(split(case, ranks)), got)
+    assert_within_limits(case, {"fastest": got}, in_float32(case))
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,11 @@ Summaries take_summaries(const Problem& problem, const DeltaRuleProblem& source,
   return summaries;
 }
 
+Problem in_parts(Problem problem, int parts) {
+  problem.schedule.ranges *= parts;
+  return problem;
+}
+
 }  // namespace
 
 int choose_ranges(const Problem& problem, int blocks_per_range, int resident_blocks) {
@@ -46,18 +51,18 @@ int choose_ranges(const Problem& problem, int blocks_per_range, int resident_blo
   return best;
 }
 
-std::size_t range_summary_bytes(const Problem& problem, const DeltaRuleProblem& source) {
+std::size_t range_summary_bytes(const Problem& problem, const DeltaRuleProblem& source, int parts) {
   Arena arena;
-  take_summaries(problem, source, Flow::forward, 2, arena);
+  take_summaries(in_parts(problem, parts), source, Flow::forward, 2, arena);
   return arena.bytes();
 }
 
 FoldArguments plan_scan(const Problem& problem, const DeltaRuleProblem& source, Flow flow, const StateRows& inflow,
-                        const StateRows& outflow, Arena& arena, const Buffer& ready) {
+                        const StateRows& outflow, Arena& arena, const Buffer& ready, int parts) {
   Arena ready_arena(ready);
-  FoldArguments fold{.problem = problem,
-                     .summaries = ready.bytes > 0 ? take_summaries(problem, source, flow, 2, ready_arena)
-                                                  : take_summaries(problem, source, flow, 1, arena)};
+  FoldArguments fold{.problem = in_parts(problem, parts), .parts = parts};
+  fold.summaries = ready.bytes > 0 ? take_summaries(fold.problem, source, flow, 2, ready_arena)
+                                   : take_summaries(fold.problem, source, flow, 1, arena);
   const int ranges = problem.schedule.cuts_documents() ? problem.schedule.ranges : 0;
   fold.boundaries = {.document_inflow = state_tensor(inflow),
                      .range_inflow = take_states(problem, ranges, problem.value_dim, arena),
@@ -67,11 +72,11 @@ FoldArguments plan_scan(const Problem& problem, const DeltaRuleProblem& source, 
 }
 
 FoldArguments plan_summary(const Problem& problem, const DeltaRuleProblem& source, Flow flow, const TensorView& offset,
-                           const TensorView& transition, Arena& arena, const SharedSummary& shared) {
+                           const TensorView& transition, Arena& arena, const SharedSummary& shared, int parts) {
   const bool only = shared.ranges.bytes > 0;
   Arena shared_arena(shared.ranges);
-  FoldArguments fold{.problem = problem,
-                     .summaries = take_summaries(problem, source, flow, 2, only ? shared_arena : arena)};
+  FoldArguments fold{.problem = in_parts(problem, parts), .parts = parts};
+  fold.summaries = take_summaries(fold.problem, source, flow, 2, only ? shared_arena : arena);
   fold.summaries.only_document = only ? static_cast<int>(shared.document) : -1;
   fold.summaries.whole_documents = true;
   fold.summaries.document_offset = state_tensor(offset, shared.document);

@@ -15,15 +15,16 @@ namespace deltarelay::cuda {
 /// at once. It depends on sizes alone.
 int choose_ranges(const Problem& problem, int blocks_per_range, int resident_blocks);
 
-std::size_t range_summary_bytes(const Problem& problem, const DeltaRuleProblem& source);
+std::size_t range_summary_bytes(const Problem& problem, const DeltaRuleProblem& source, int parts);
 
-/// For a scan: room for the summaries of the pieces that leave a range, unless they stand `ready`.
+/// For a scan: room for the summaries of the pieces that leave a range, unless they stand `ready`. Each range is
+/// summarised in `parts`.
 FoldArguments plan_scan(const Problem& problem, const DeltaRuleProblem& source, Flow flow, const StateRows& inflow,
-                        const StateRows& outflow, Arena& arena, const Buffer& ready = {});
+                        const StateRows& outflow, Arena& arena, const Buffer& ready = {}, int parts = 1);
 
 /// For the summaries of whole documents.
 FoldArguments plan_summary(const Problem& problem, const DeltaRuleProblem& source, Flow flow, const TensorView& offset,
-                           const TensorView& transition, Arena& arena, const SharedSummary& shared = {});
+                           const TensorView& transition, Arena& arena, const SharedSummary& shared = {}, int parts = 1);
 
 /// The gradients, with room for `shares` shares of `channels` channels if those of the gate's parameters are wanted.
 Gradients plan_gradients(const DeltaRuleBackwardParams& params, int shares, int channels, Arena& arena,

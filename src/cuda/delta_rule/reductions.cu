@@ -33,26 +33,20 @@ struct Links {
 
 __host__ __device__ int strips_of(int columns) { return (columns + kBlock - 1) / kBlock; }
 
-/// A block follows the chain that starts at its link, on one strip of the columns of [offset | transition].
-__global__ void __launch_bounds__(kAffineThreads) fold_kernel(const __grid_constant__ FoldArguments arguments) {
+/// Follows the chain that starts at a link, on one strip of the columns of [offset | transition]. Returns whether one does.
+DELTARELAY_DEVICE bool follow_chain(const Links& links, int link, bool of_transition, int column) {
+  const FoldArguments& arguments = links.arguments;
   const Problem& problem = arguments.problem;
   const Summaries& summaries = arguments.summaries;
   const Flow flow = summaries.flow;
   const int ranges = problem.schedule.ranges;
-  const int offset_strips = strips_of(problem.value_dim);
-  const int strips = offset_strips + strips_of(summaries.document_transition.columns);
-  const int strip = block_index() % strips;
-  const bool of_transition = strip >= offset_strips;
-  const int column = (of_transition ? strip - offset_strips : strip) * kBlock;
-  const Links links{arguments, block_index() / strips % problem.value_heads};
   auto& memory = shared_memory<AffineMemory>();
 
-  int link = block_index() / strips / problem.value_heads;
   int range = link % ranges;
   const Range own(problem.schedule, range);
   const Piece piece = link < ranges ? own.leaving(flow) : own.entering(flow);
-  if (!piece.present || piece.closes(flow) != (link >= ranges)) return;
-  if (summaries.only_document >= 0 && piece.document != summaries.only_document) return;
+  if (!piece.present || piece.closes(flow) != (link >= ranges)) return false;
+  if (summaries.only_document >= 0 && piece.document != summaries.only_document) return false;
   const int step = flow == Flow::forward ? 1 : -1;
   const auto strip_of = [&](int index) {
     return load_strip(of_transition ? links.transition(index) : links.offset(index), column);
@@ -62,7 +56,7 @@ __global__ void __launch_bounds__(kAffineThreads) fold_kernel(const __grid_const
   };
   const bool continues = !piece.opens(flow) && range - step >= 0 && range - step < ranges;
   Fade fade = links.fade(link);
-  if (continues && !starts_chain(links.fade(range - step), fade)) return;
+  if (continues && !starts_chain(links.fade(range - step), fade)) return false;
 
   // What flows into the first link: nothing, the document's own state, or the offset of the link before.
   Block carry = of_transition && (fade == Fade::whole || continues) ? Block{} : strip_of(link);
@@ -75,15 +69,17 @@ __global__ void __launch_bounds__(kAffineThreads) fold_kernel(const __grid_const
   const Slots slots = slots_of(problem.schedule, piece.document);
   for (bool closed = piece.closes(flow); !closed;) {
     range += step;
-    if (range < 0 || range >= ranges) return;
-    store_strip(matrix_of(arguments.boundaries.range_inflow, range, links.head), column, carry);
+    if (range < 0 || range >= ranges) return true;
+    if (range % arguments.parts == (flow == Flow::forward ? 0 : arguments.parts - 1)) {
+      store_strip(matrix_of(arguments.boundaries.range_inflow, range / arguments.parts, links.head), column, carry);
+    }
     closed = flow == Flow::forward ? slots.end <= Range::cut(problem.schedule, range + 1)
                                    : slots.begin >= Range::cut(problem.schedule, range);
-    if (closed && !summaries.whole_documents) return;
+    if (closed && !summaries.whole_documents) return true;
     link = closed ? ranges + range : range;
     const Fade before = fade;
     fade = links.fade(link);
-    if (starts_chain(before, fade)) return;
+    if (starts_chain(before, fade)) return true;
     Block sum = of_transition ? Block{} : strip_of(link);
     add_product(sum, links.transition(link), carry, memory);
     carry = sum;
@@ -91,6 +87,24 @@ __global__ void __launch_bounds__(kAffineThreads) fold_kernel(const __grid_const
   store_strip(
       matrix_of(of_transition ? summaries.document_transition : summaries.document_offset, piece.document, links.head),
       column, carry);
+  return true;
+}
+
+/// A block takes the last chain that starts within one of the scan's ranges. The earlier ones end before its cut.
+__global__ void __launch_bounds__(kAffineThreads) fold_kernel(const __grid_constant__ FoldArguments arguments) {
+  const Problem& problem = arguments.problem;
+  const int offset_strips = strips_of(problem.value_dim);
+  const int strips = offset_strips + strips_of(arguments.summaries.document_transition.columns);
+  const int strip = block_index() % strips;
+  const bool of_transition = strip >= offset_strips;
+  const Links links{arguments, block_index() / strips % problem.value_heads};
+  const int first = block_index() / strips / problem.value_heads * arguments.parts;
+  DELTARELAY_NO_UNROLL
+  for (int i = 0; i < arguments.parts; ++i) {
+    const int part = arguments.summaries.flow == Flow::forward ? arguments.parts - 1 - i : i;
+    if (follow_chain(links, first + part, of_transition, (of_transition ? strip - offset_strips : strip) * kBlock))
+      return;
+  }
 }
 
 constexpr int kShareThreads = 1024;
@@ -133,7 +147,8 @@ __global__ void __launch_bounds__(kShareThreads) share_kernel(const __grid_const
 void fold_summaries(const FoldArguments& arguments, void* stream) {
   const Problem& problem = arguments.problem;
   if (!problem.schedule.cuts_documents()) return;
-  const int64_t links = int64_t{problem.schedule.ranges} * (arguments.summaries.whole_documents ? 2 : 1);
+  const int64_t links =
+      int64_t{problem.schedule.ranges} / arguments.parts * (arguments.summaries.whole_documents ? 2 : 1);
   const int strips = strips_of(problem.value_dim) + strips_of(arguments.summaries.document_transition.columns);
   launch(fold_kernel, {links * problem.value_heads * strips, affine_threads(problem.key_dim), sizeof(AffineMemory)},
          arguments, stream);

@@ -6,9 +6,10 @@
 namespace deltarelay::cuda {
 
 struct FoldArguments {
-  Problem problem;
+  Problem problem;  ///< Its ranges are the summaries': `parts` for each of the scan's.
   Summaries summaries;
   Boundaries boundaries;
+  int parts = 1;
 };
 
 /// Composes the summaries of each document that spans ranges: into what flows into each range,

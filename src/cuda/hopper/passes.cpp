@@ -1,6 +1,7 @@
 // Lays out the Hopper kernels' memory, and launches them in order.
 #include "cuda/delta_rule/passes.h"
 
+#include <algorithm>
 #include <utility>
 #include <vector>
 
@@ -73,6 +74,16 @@ Problem with_ranges(const DeltaRuleProblem& source) {
   return problem;
 }
 
+/// A head that never fades has to summarise whole ranges. Cut into parts, those spread over the multiprocessors that the
+/// other heads leave idle. A part is long enough for most heads to fade within it.
+int summary_parts(const Problem& problem, const DeltaRuleProblem& source) {
+  constexpr int kPartChunks = 40;
+  constexpr int kMostParts = 4;
+  const Schedule& schedule = problem.schedule;
+  if (!source.allow_fade || !schedule.cuts_documents()) return 1;
+  return std::clamp(schedule.slots / schedule.ranges / kPartChunks, 1, kMostParts);
+}
+
 Saved take_saved(const DeltaRuleProblem& problem, Arena& arena) {
   const auto tokens = static_cast<std::size_t>(problem.batch * problem.tokens);
   const auto heads = static_cast<std::size_t>(problem.value_heads);
@@ -87,6 +98,7 @@ struct Pass {
   TokenTensor grad_output;
   FoldArguments fold;
   Saved saved;
+  int parts = 1;
   bool summarized = false;  ///< Whether the ranges' summaries stand ready.
 
   Pass(DeltaRuleProblem source, const TensorView& source_grad_output, Arena& arena) : repacker(arena) {
@@ -94,6 +106,15 @@ struct Pass {
     if (source.decay_per_channel) source.g = repacker.input(source.g);
     grad_output = token_tensor(repacker.input(source_grad_output));
     problem = with_ranges(source);
+    parts = summary_parts(problem, source);
+  }
+
+  void summarize(ScanArguments scan, void* stream) const {
+    scan.problem = fold.problem;
+    scan.parts = fold.parts;
+    const std::size_t flags = static_cast<std::size_t>(scan.problem.schedule.ranges) * problem.value_heads * kFadeFlags;
+    if (scan.parts > 1) fill_zero(scan.summaries.fades, flags, stream);
+    (scan.summaries.flow == Flow::forward ? summarize_states : summarize_gradients)(scan, stream);
   }
 
   /// Starts the pass with its copies and its summaries, and returns the arguments of a scan in its direction.
@@ -109,7 +130,7 @@ struct Pass {
                              .summaries = fold.summaries,
                              .saved = saved};
     if (fold.summaries.whole_documents || problem.schedule.cuts_documents()) {
-      if (!summarized) (forward ? summarize_states : summarize_gradients)(scan, stream);
+      if (!summarized) summarize(scan, stream);
       fold_summaries(fold, stream);
     }
     return scan;
@@ -174,13 +195,14 @@ struct Family {
   }
 
   static std::size_t range_summary_bytes(const DeltaRuleProblem& problem) {
-    return cuda::range_summary_bytes(with_ranges(problem), problem);
+    const Problem cut = with_ranges(problem);
+    return cuda::range_summary_bytes(cut, problem, summary_parts(cut, problem));
   }
 
   static ForwardPass plan(const DeltaRuleForwardParams& params, Arena& arena) {
     ForwardPass pass(params.problem, {}, arena);
     pass.fold = plan_scan(pass.problem, params.problem, Flow::forward, params.initial_state, params.final_state, arena,
-                          params.range_summaries);
+                          params.range_summaries, pass.parts);
     pass.summarized = params.range_summaries.bytes > 0;
     pass.output = token_tensor(pass.repacker.output(params.output));
     Arena saved_arena(params.save_for_backward ? params.saved : Buffer{});
@@ -191,7 +213,7 @@ struct Family {
   static BackwardPass plan(DeltaRuleBackwardParams params, Arena& arena) {
     BackwardPass pass(params.problem, params.grad_output, arena);
     pass.fold = plan_scan(pass.problem, params.problem, Flow::backward, params.grad_final_state,
-                          params.grad_initial_state, arena, params.range_summaries);
+                          params.grad_initial_state, arena, params.range_summaries, pass.parts);
     pass.summarized = params.range_summaries.bytes > 0;
     pass.initial_state = state_tensor(params.initial_state);
     Arena saved_arena(params.saved);
@@ -207,13 +229,14 @@ struct Family {
   static Pass plan(const StateSummaryParams& params, Arena& arena) {
     Pass pass(params.problem, {}, arena);
     pass.fold = plan_summary(pass.problem, params.problem, Flow::forward, params.state, params.transition, arena,
-                             params.shared);
+                             params.shared, params.shared.ranges.bytes > 0 ? pass.parts : 1);
     return pass;
   }
 
   static Pass plan(const GradientSummaryParams& params, Arena& arena) {
     Pass pass(params.problem, params.grad_output, arena);
-    pass.fold = plan_summary(pass.problem, params.problem, Flow::backward, params.gradient, {}, arena, params.shared);
+    pass.fold = plan_summary(pass.problem, params.problem, Flow::backward, params.gradient, {}, arena, params.shared,
+                             params.shared.ranges.bytes > 0 ? pass.parts : 1);
     Arena saved_arena(params.shared.saved);
     pass.saved = take_saved(params.problem, saved_arena);
     return pass;

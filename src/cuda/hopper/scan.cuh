@@ -152,6 +152,15 @@ DELTARELAY_DEVICE void set_registers() {
   if constexpr (kRegisters < Config::kLaunchRegisters) shrink_registers<kRegisters>();
 }
 
+/// The parts next to the scan's cuts come first, since the others may turn out not to matter.
+DELTARELAY_DEVICE int range_of_block(const ScanArguments& arguments) {
+  const int index = block_index() / arguments.problem.value_heads;
+  const int whole_ranges = arguments.problem.schedule.ranges / arguments.parts;
+  const int distance = index / whole_ranges;
+  return index % whole_ranges * arguments.parts +
+         (arguments.summaries.flow == Flow::forward ? arguments.parts - 1 - distance : distance);
+}
+
 template <class Config, class Consumer>
 __global__ void __launch_bounds__(Config::kThreads, 1) scan_kernel(const __grid_constant__ ScanArguments arguments) {
   const Problem& problem = arguments.problem;
@@ -159,6 +168,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1) scan_kernel(const __grid_
 
   if (thread_index() == 0) {
     context.memory.head = block_index() % problem.value_heads;
+    context.memory.range_index = range_of_block(arguments);
     context.memory.initialize_barriers();
   }
   if (!Config::kSummary) zero_padding(problem.schedule, arguments.output.tensor);

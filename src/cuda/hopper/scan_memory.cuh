@@ -123,7 +123,10 @@ struct ScanMemory {
   TokenScalars<Config::kPerChannel> token_slots[kKeySlots];
   alignas(16) float bias[Config::kPerChannel ? kHeadDim : 1];
   Transition transitions[3][kConsumerWarps];  ///< What each warp of a summary found after a turn.
+  /// Where not null, the piece in hand no longer matters once this says that another has faded.
+  const volatile Fade* watched;
   int head;
+  int range_index;
   TurnBarrier<kTickets> ticket_ready;
   TurnBarrier<3> keys_loaded;
 
@@ -184,7 +187,7 @@ struct ScanContext {
   Role role;
 
   [[nodiscard]] DELTARELAY_DEVICE int head() const { return memory.head; }
-  [[nodiscard]] DELTARELAY_DEVICE int range_index() const { return opaque(block_index()) / problem.value_heads; }
+  [[nodiscard]] DELTARELAY_DEVICE int range_index() const { return memory.range_index; }
   [[nodiscard]] DELTARELAY_DEVICE bool saving() const { return !Config::kSummary && arguments.saved.tokens != nullptr; }
 };
 

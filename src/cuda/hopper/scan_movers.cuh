@@ -51,10 +51,33 @@ DELTARELAY_DEVICE Transition largest(Transition own) {
                                        : Transition::faded;
 }
 
+/// Decides what a summary's piece depends on. One whose document ends before the scan's cut is not needed, unless that
+/// document was asked for. Any other matters until the part next to the cut has faded. Whether a block sees that in time
+/// changes no result, since the fold starts afresh there.
+template <class Config>
+DELTARELAY_DEVICE bool is_needed(const ScanContext<Config>& context, const Piece& piece) {
+  const ScanArguments& arguments = context.arguments;
+  const Schedule& schedule = context.problem.schedule;
+  const bool forward = arguments.summaries.flow == Flow::forward;
+  const int nearest = context.range_index() / arguments.parts * arguments.parts + (forward ? arguments.parts - 1 : 0);
+  const Slots slots = slots_of(schedule, piece.document);
+  const bool crosses =
+      forward ? slots.end > Range::cut(schedule, nearest + 1) : slots.begin < Range::cut(schedule, nearest);
+  const bool watches = crosses && nearest != context.range_index();
+  if (lane_index() == 0) {
+    context.memory.watched =
+        watches ? arguments.summaries.fades +
+                      (static_cast<int64_t>(nearest) * context.problem.value_heads + context.head()) * kFadeFlags
+                : nullptr;
+  }
+  __syncwarp();
+  return crosses || arguments.parts == 1 || piece.document == arguments.summaries.only_document;
+}
+
 /// Starts one turn. Its q and k wait in the L2 cache until their tiles are free. Returns whether the piece has faded.
 template <class Config>
 DELTARELAY_DEVICE bool issue_ticket(const ScanContext<Config>& context, const Piece& piece, int step, int head,
-                                    int turn) {
+                                    int turn, bool needed) {
   const ScanArguments& arguments = context.arguments;
   ScanMemory<Config>& memory = context.memory;
   const int key_head = head / context.problem.group;
@@ -77,11 +100,14 @@ DELTARELAY_DEVICE bool issue_ticket(const ScanContext<Config>& context, const Pi
   }
 
   constexpr int kLag = ScanMemory<Config>::kKeySlots;
+  if (Config::kSummary && memory.watched != nullptr)
+    needed = __ballot_sync(kAllLanes, *memory.watched == Fade::whole) == 0;
   memory.consumed.wait(turn - kLag);
   Transition transition = Transition::large;
   if (Config::kSummary && step >= kLag) {
     transition = largest(memory.transitions[(turn - kLag) % 3][lane_index() % kConsumerWarps]);
   }
+  if (!needed) transition = Transition::faded;
   const bool faded = transition == Transition::faded;
   if (lane_index() == 0) {
     PhaseBarrier& loaded = memory.keys_loaded[turn];
@@ -109,8 +135,9 @@ DELTARELAY_DEVICE void issue_tickets(const ScanContext<Config>& context) {
   int turn = 0;
   for (int index = 0; index < pieces.count(); ++index) {
     const Piece piece = pieces[index];
+    const bool needed = !Config::kSummary || !piece.present || is_needed(context, piece);
     for (int step = 0; step < piece.chunks(); ++step) {
-      if (issue_ticket(context, piece, step, head, turn++)) break;
+      if (issue_ticket(context, piece, step, head, turn++, needed)) break;
     }
   }
   for (const int end = turn + Config::kProducers; turn < end; ++turn) {
