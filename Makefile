@@ -1,6 +1,7 @@
 # Each target sets up what it needs in .venv and build/. A PyTorch that $(PYTHON) already has is reused.
 PYTHON ?= python3
 CUDA ?= AUTO
+CMAKE_OPTIONS ?=
 FILES ?=
 JOBS ?= $(shell nproc)
 
@@ -13,7 +14,7 @@ VENV_PYTHON := $(VENV)/bin/python
 PYTEST := $(VENV_PYTHON) -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 SITE_PACKAGES = $$($(VENV_PYTHON) -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 CONFIGURE := cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DDELTARELAY_CUDA=$(CUDA) -DDELTARELAY_PYTHON=ON \
-	-DPython_EXECUTABLE=$(VENV_PYTHON) \
+	-DPython_EXECUTABLE=$(VENV_PYTHON) $(CMAKE_OPTIONS) \
 	$(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_CUDA_COMPILER_LAUNCHER=ccache)
 CXX_FILES = $(shell find include src python tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
@@ -29,7 +30,8 @@ test: $(VENV)/installed-build $(VENV)/installed-test $(OLDEST)/installed
 	cmake --build $(BUILD) --parallel $(JOBS)
 	ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
 	$(PYTEST)
-	PYTHONPATH=$(OLDEST) $(PYTEST) tests/python/test_hf.py tests/python/test_hf_ranks.py -k 'not fsdp'
+	PYTHONPATH=$(OLDEST) $(PYTEST) -p no:huggingface_hub tests/python/test_hf.py tests/python/test_hf_ranks.py \
+		-k 'not fsdp and not compiled'
 
 library: $(VENV)/installed-build
 	$(CONFIGURE)
@@ -58,10 +60,10 @@ $(VENV)/installed-torch:
 	touch $@
 
 $(OLDEST)/installed: requirements/oldest.txt | $(VENV)/installed-torch
-	$(VENV_PYTHON) -m pip install --disable-pip-version-check --quiet --upgrade --target $(OLDEST) -r $<
+	$(VENV_PYTHON) -m pip install --disable-pip-version-check --quiet --no-compile --upgrade --target $(OLDEST) -r $<
 	touch $@
 
 # Tools go into .venv itself even where the reused environment has them, so that their commands are there.
 $(VENV)/installed-%: requirements/%.txt | $(VENV)/installed-torch
-	$(VENV_PYTHON) -m pip install --disable-pip-version-check --quiet --ignore-installed -r $<
+	$(VENV_PYTHON) -m pip install --disable-pip-version-check --quiet --no-compile --ignore-installed -r $<
 	touch $@

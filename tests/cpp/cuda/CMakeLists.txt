@@ -18,5 +18,8 @@ add_executable(deltarelay_emulated_cuda_tests emulated_test.cpp ${sources}
 target_include_directories(deltarelay_emulated_cuda_tests BEFORE PRIVATE emulator)
 target_compile_options(deltarelay_emulated_cuda_tests PRIVATE -fno-strict-aliasing -fcf-protection=none -mf16c)
 target_link_libraries(deltarelay_emulated_cuda_tests PRIVATE deltarelay_kernel_suite GTest::gtest_main)
-add_test(NAME emulated_cuda_kernels COMMAND deltarelay_emulated_cuda_tests)
-set_tests_properties(emulated_cuda_kernels PROPERTIES COST 100)  # The longest test starts first.
+foreach(shard 0 1 2 3)
+  add_test(NAME emulated_cuda_kernels_${shard} COMMAND deltarelay_emulated_cuda_tests)
+  set_tests_properties(emulated_cuda_kernels_${shard} PROPERTIES
+    ENVIRONMENT "GTEST_TOTAL_SHARDS=4;GTEST_SHARD_INDEX=${shard}")
+endforeach()
