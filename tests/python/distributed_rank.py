@@ -44,12 +44,16 @@ def check(case, group, configurations):
     assert_within_limits(case, runs, expected(case))
 
 
+def even_degree():
+    return 1 if dist.get_world_size() % 2 else 2
+
+
 def check_attention(device):
     lengths, sizes = ([9, 1500, 0, 12], (128, 128)) if device == "cuda" else ([9, 140, 0, 12], (32, 16))
     case = attention_cases.make_case(device, lengths, heads=(4, 1), sizes=sizes, causal=True)
     runs = {}
     for method in ("allgather", "ring"):
-        for options in ({}, {"layout": "zigzag"}, {"ulysses_degree": 2}):
+        for options in ({}, {"layout": "zigzag"}, {"ulysses_degree": even_degree()}):
             boundaries = torch.tensor(case.query_boundaries)
             context = deltarelay.build_cp_context(boundaries, None, attention_method=method, **options)
             if device == "cuda":
@@ -61,7 +65,7 @@ def check_attention(device):
 
 
 def check_that_the_host_never_waits(case):
-    for options in [*METHODS.values(), {"layout": "zigzag", "ulysses_degree": 2}]:
+    for options in [*METHODS.values(), {"layout": "zigzag", "ulysses_degree": even_degree()}]:
         context = deltarelay.build_cp_context(torch.tensor(case.boundaries), None, **options)
         torch.cuda.set_sync_debug_mode("error")
         actual(case, context)

@@ -13,7 +13,9 @@ import deltarelay
 from deltarelay._cli import main
 
 
-@pytest.mark.parametrize(("device", "ranks"), [("cpu", 4), pytest.param("cuda", 4, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("device", "ranks"), [("cpu", 4), *(pytest.param("cuda", ranks, marks=pytest.mark.gpu) for ranks in (2, 3, 4))]
+)
 def test_processes(device, ranks, tmp_path):
     script = Path(__file__).with_name("distributed_rank.py")
     # NCCL takes several ranks on one GPU if it believes that they are on different hosts.
