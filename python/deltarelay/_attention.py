@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from . import _native
+from ._autocast import autocast, is_autocasting
 from ._autograd import refuse_second_derivative, wants_gradient
 from ._context import Context, call_under
 from ._operators import is_tracing, zeros_if_none
@@ -76,6 +77,8 @@ def varlen_attention(
         The output [Tq, H, DV], or with `return_stats` (output, row_max, row_sum). The statistics are float32 [Tq, H],
         and carry no gradient. A query that sees no key gives 0, -inf and 0.
     """
+    if is_autocasting():
+        q, k, v = autocast(q), autocast(k), autocast(v)
     tensors = Tensors(q, k, v, cu_seqlens_q, cu_seqlens_k, mask)
     result = call_under("varlen_attention", cp_context, _call, tensors, causal, window, bottom_right, scale)
     return result if return_stats else result[0]

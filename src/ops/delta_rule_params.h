@@ -73,7 +73,7 @@ struct DeltaRuleForwardParams {
   StateRows final_state;
   bool save_for_backward = false;
   Buffer saved;            ///< `saved_bytes(problem)` where `save_for_backward`, in a format that the back end chooses.
-  Buffer range_summaries;  ///< Optional: from a `SharedSummary` of this problem. The call uses it up.
+  Buffer range_summaries;  ///< Optional: from a `SharedSummary` of this problem.
 };
 
 /// Every gradient has the shape and type of its input, and is overwritten in full.

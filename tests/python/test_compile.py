@@ -114,6 +114,7 @@ def test_autocast_reconciles_the_types_of_q_k_and_v(device, rule):
         (cases.OPS[rule], inputs, {"q": q.float(), "k": k.float()}),
         (pool_cases.DECODERS[rule], inputs, {"q": q.float(), "v": v.float()}),
         (deltarelay.state_summary, {"k": k, "v": v, "g": g, "beta": beta}, {"k": k.float()}),
+        (deltarelay.varlen_attention, {"q": q[0], "k": k[0], "v": k[0]}, {"q": q[0].float(), "k": k[0].float()}),
     ):
         with torch.autocast(device, torch.bfloat16):
             got = op(**arguments | types)
