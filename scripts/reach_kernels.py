@@ -1,0 +1,187 @@
+"""Launches every family of CUDA kernels at small sizes, for compute-sanitizer to watch.
+
+Inputs are made on the host and results are read there, so nearly all launches are deltarelay's. The Hopper families
+need an sm_90 device; on another, their calls take the general kernels.
+"""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import deltarelay as dr
+
+Results = Iterator[Tensor]
+RULES: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
+    "gdn": (dr.chunk_gated_delta_rule, dr.fused_recurrent_gated_delta_rule),
+    "kda": (dr.chunk_kda, dr.fused_recurrent_kda),
+}
+ACTIVATIONS: dict[str, Any] = {"use_qk_l2norm_in_kernel": True, "use_gate_in_kernel": True}
+
+
+class Inputs:
+    def __init__(self, device: str, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+
+    def normal(self, *shape: int, scale: float = 1, dtype: torch.dtype | None = None) -> Tensor:
+        return (scale * torch.randn(shape)).to(dtype or self.dtype).to(self.device)
+
+    def floats(self, *shape: int) -> Tensor:
+        return self.normal(*shape, dtype=torch.float32)
+
+    def indices(self, values: Sequence[Any]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self.device)
+
+    def tokens(self, rule: str, batch: int, tokens: int, key_size: int, value_size: int) -> list[Tensor]:
+        """q, k, v, g and beta. The first of two value heads forgets quickly, and the second hardly at all."""
+        q, k = (self.normal(batch, tokens, 1, key_size, scale=0.7 * key_size**-0.5) for _ in range(2))
+        g = -torch.rand(batch, tokens, 2, key_size) * torch.tensor([[8], [1e-3]])
+        g = g if rule == "kda" else g[..., 0].contiguous()
+        beta = torch.rand(batch, tokens, 2)
+        return [q, k, self.normal(batch, tokens, 2, value_size), g.to(self.device), beta.to(self.device)]
+
+
+def differentiated(call: Callable[..., Any], inputs: Sequence[Tensor]) -> Results:
+    """The call's results, and the gradients of its inputs."""
+    inputs = [tensor.detach().requires_grad_() for tensor in inputs]
+    results = call(*inputs)
+    results = [results] if isinstance(results, Tensor) else list(results)
+    yield from results
+    yield from torch.autograd.grad(results, inputs, [result.detach() for result in results])
+
+
+def delta_rule(make: Inputs, rule: str, key_size: int, value_size: int, tokens: int) -> Results:
+    """From about 1,100 tokens on, the last document is cut into ranges."""
+    chunked = RULES[rule][0]
+    boundaries = make.indices([0, 70, 70, tokens - 5])
+    inputs = make.tokens(rule, 1, tokens, key_size, value_size)
+    yield from differentiated(
+        lambda *x: chunked(*x[:5], initial_state=x[5], output_final_state=True, cu_seqlens=boundaries),
+        [*inputs, make.floats(3, 2, key_size, value_size)],
+    )
+    q, k, v, g, beta = inputs = make.tokens(rule, 1, 100, key_size, value_size)
+    yield from differentiated(
+        lambda *x: chunked(*x[:5], A_log=x[5], dt_bias=x[6], **ACTIVATIONS)[0],
+        [*inputs, make.floats(2), make.floats(g[0, 0].numel())],
+    )
+    yield from dr.state_summary(k, v, g, beta)
+    yield dr.state_gradient_summary(q, k, g, beta, v)
+
+
+def delta_rule_general(device: str) -> Results:
+    for rule in RULES:
+        yield from delta_rule(Inputs(device, torch.bfloat16), rule, 48, 24, 1100)
+        yield from delta_rule(Inputs(device, torch.float32), rule, 80, 24, 150)
+    _, k, _, g, beta = Inputs(device, torch.float16).tokens("gdn", 1, 100, 32, 32)
+    yield dr.chunk_transitions(k, g, beta, 32)[0]
+
+
+def delta_rule_hopper(device: str) -> Results:
+    for rule in RULES:
+        yield from delta_rule(Inputs(device, torch.bfloat16), rule, 128, 128, 1100)
+
+
+def convolve(make: Inputs, channels: int, width: int) -> Results:
+    boundaries = make.indices([0, 2, 2, 145])
+    x, residual = make.normal(1, 150, channels), make.normal(1, 150, channels)
+    yield from differentiated(
+        lambda x, weight, bias, residual, state: dr.causal_conv1d(
+            x, weight, bias, residual, state, output_final_state=True, activation="silu", cu_seqlens=boundaries
+        ),
+        [x, make.normal(channels, width), make.normal(channels), residual, make.floats(3, channels, width)],
+    )
+    pool, weight, slots = make.normal(5, channels, width), make.normal(channels, width), make.indices([3, -1, 0])
+    yield dr.causal_conv1d(x, weight, initial_state=pool, cu_seqlens=boundaries, state_indices=slots)[0]
+    yield from dr.causal_conv1d_update(make.normal(3, channels), pool, weight=weight, state_indices=slots)
+
+
+def convolution(device: str) -> Results:
+    """The first shape takes the streaming and vector kernels, and the second the general ones."""
+    yield from convolve(Inputs(device, torch.bfloat16), 128, 4)
+    yield from convolve(Inputs(device, torch.float32), 37, 5)
+
+
+def decoding(device: str) -> Results:
+    make = Inputs(device, torch.bfloat16)
+    for rule, (key_size, value_size) in itertools.product(RULES, [(128, 128), (40, 22)]):
+        chunked, recurrent = RULES[rule]
+        pool = make.floats(6, 2, key_size, value_size)
+        q, k, v, g, beta = make.tokens(rule, 3, 2, key_size, value_size)
+        drafts = make.indices([[0, 1], [-1, -1], [5, 2]])
+        yield recurrent(q, k, v, g=g, beta=beta, initial_state=pool, state_indices=drafts)[0]
+        if key_size < 128:  # Prefill runs the chunked kernels too, and these sizes keep it off Hopper's.
+            yield chunked(
+                *make.tokens(rule, 1, 100, key_size, value_size),
+                initial_state=pool,
+                cu_seqlens=make.indices([0, 10, 100]),
+                state_indices=make.indices([1, 5]),
+                checkpoint_indices=make.indices([[-1, -1], [3, 4]]),
+                checkpoint_every=40,
+            )[0]
+        yield pool
+
+
+def attend(make: Inputs, boundaries: list[int], heads: int, size: int, **options: Any) -> Results:
+    inputs = [make.normal(boundaries[-1] + 3, count, size) for count in (heads, 1, 1)]
+    cu_seqlens = make.indices(boundaries)
+    yield from differentiated(lambda q, k, v: dr.varlen_attention(q, k, v, cu_seqlens, **options), inputs)
+
+
+def attention_general(device: str) -> Results:
+    make = Inputs(device, torch.float32)
+    yield from attend(make, [0, 30, 30, 150], 2, 20, causal=True)
+    mask = (torch.rand(103, 103) < 0.5).to(device)
+    yield from attend(Inputs(device, torch.bfloat16), [0, 100], 1, 64, mask=mask)
+    q, k = make.normal(50, 2, 32), make.normal(50, 2, 32)
+    parts: list[Any] = [dr.varlen_attention(q, half, half, return_stats=True) for half in k.split(25)]
+    yield from dr.merge_attention(parts)
+
+
+def attention_hopper(device: str) -> Results:
+    for size in (64, 128, 256):
+        yield from attend(Inputs(device, torch.bfloat16), [0, 30, 30, 300], 2, size, causal=True)
+
+
+def attention_one_pass(device: str) -> Results:
+    """Hopper's backward takes one pass from 3,072 tokens on."""
+    yield from attend(Inputs(device, torch.bfloat16), [0, 3072], 1, 128, causal=True)
+
+
+FAMILIES = {
+    family.__name__.replace("_", "-"): family
+    for family in (
+        delta_rule_general,
+        delta_rule_hopper,
+        convolution,
+        decoding,
+        attention_general,
+        attention_hopper,
+        attention_one_pass,
+    )
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("families", nargs="*", default=list(FAMILIES), help=f"by default all: {', '.join(FAMILIES)}")
+    parser.add_argument("--device", default="cuda")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.families) - set(FAMILIES):
+        parser.error(f"families must be among {', '.join(FAMILIES)}, got {', '.join(sorted(unknown))}")
+    torch.manual_seed(0)
+    for name in arguments.families:
+        start = time.perf_counter()
+        finite = [bool(result.detach().cpu().isfinite().all()) for result in FAMILIES[name](arguments.device)]
+        if not all(finite):
+            raise SystemExit(f"{name}: result {finite.index(False)} is not finite")
+        print(f"{name}: {len(finite)} results in {time.perf_counter() - start:.1f} s", flush=True)
+
+
+if __name__ == "__main__":
+    main()
