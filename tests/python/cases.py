@@ -71,6 +71,29 @@ def fuse_gate(case, lower_bound=None, bias=True):
     case.options |= {"use_gate_in_kernel": True, "lower_bound": lower_bound}
 
 
+def v_first(case):
+    case.inputs["initial_state"] = case.inputs["initial_state"].mT.contiguous()
+    case.grad_final_state = case.grad_final_state.mT.contiguous()
+    case.options["state_v_first"] = True
+
+
+def on_first_axis(case, length=1.0):
+    """q = k = length * e1, beta = 1, no decay, scale 1."""
+    for name in ("q", "k", "g"):
+        case.inputs[name].zero_()
+    case.inputs["q"][..., 0] = case.inputs["k"][..., 0] = length
+    case.inputs["beta"].fill_(1)
+    case.options["scale"] = 1.0
+
+
+def with_extreme_gate(case, gate):
+    g = case.inputs["g"].fill_(-5 if gate == "minus_5" else 0)
+    if gate == "alternating":
+        g[..., 1::2] = -100  # Channels for KDA, heads for GDN.
+    elif gate == "minus_infinity":
+        g.fill_(-0.05)[:, 7::23] = -torch.inf
+
+
 def _with_gradients(case, leaves, output, final_state, grad_output):
     pairs = [(output, grad_output), (final_state, case.grad_final_state)]
     results, incoming = zip(*[(result, grad) for result, grad in pairs if grad is not None], strict=True)

@@ -2,8 +2,15 @@ import fcntl
 
 import pytest
 import torch
+from hypothesis import HealthCheck, Phase, settings
 
 from deltarelay import _native
+
+_DRAWS = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+# A GPU has more kernels to reach, and its host more cores for the oracle.
+settings.register_profile("quick", _DRAWS, max_examples=30 if torch.cuda.is_available() else 6, phases=[Phase.generate])
+settings.register_profile("thorough", _DRAWS, max_examples=200)
+settings.load_profile("quick")
 
 
 def pytest_configure(config):
@@ -28,6 +35,8 @@ def pytest_runtest_setup(item):
             pytest.skip("no GPU")
         if not _native.system_info().has_cuda:
             pytest.skip("deltarelay was built without CUDA")
+        if item.get_closest_marker("large") and torch.cuda.get_device_properties(0).total_memory < 75 * 2**30:
+            pytest.skip("needs a GPU of 80 GB")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

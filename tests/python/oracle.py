@@ -59,7 +59,7 @@ def delta_rule(
     bounds = [row * tokens for row in range(batch + 1)] if cu_seqlens is None else cu_seqlens
     steps = list(zip(q.unbind(), k.unbind(), v.unbind(), decay.unbind(), beta.unbind(), strict=True))
 
-    outputs, finals = [], []
+    outputs, finals = [v[:0]], []
     for document, (begin, end) in enumerate(pairwise(bounds)):
         state = v.new_zeros(value_heads, key_dim, value_dim)
         if initial_state is not None:
@@ -68,9 +68,9 @@ def delta_rule(
             state = decay_t[..., None] * state
             update = beta_t[:, None, None] * (v_t[:, None] - k_t[:, None] @ state)
             state = state + k_t[..., None] * update
-            outputs.append((q_t[:, None] @ state)[:, 0])
+            outputs.append((q_t[:, None] @ state).transpose(0, 1))
         finals.append(state)
-    return torch.stack(outputs).view(batch, tokens, value_heads, value_dim), torch.stack(finals)
+    return torch.cat(outputs).view(batch, tokens, value_heads, value_dim), torch.stack(finals)
 
 
 def state_summary(k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:

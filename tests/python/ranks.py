@@ -17,7 +17,7 @@ METHODS = {
 }
 
 
-BY_TOKEN = {"output", "dx", "dresidual", *(f"d{name}" for name in TOKEN_INPUTS)}
+BY_TOKEN = {"output", "row_max", "row_sum", "dx", "dresidual", *(f"d{name}" for name in TOKEN_INPUTS)}
 
 
 def on_threads(ranks, work):

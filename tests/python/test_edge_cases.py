@@ -1,4 +1,4 @@
-"""Kinds of input that have broken other implementations."""
+"""Kinds of input that have broken other implementations of the chunked recurrences."""
 
 import pytest
 import torch
@@ -14,18 +14,11 @@ from cases import (
     fuse_norm,
     make_case,
     on_every_kernel,
+    on_first_axis,
+    with_extreme_gate,
 )
 
 TOKEN_RESULTS = ("output", *(f"d{name}" for name in TOKEN_INPUTS))
-
-
-def on_first_axis(case, length=1.0):
-    """q = k = length * e1, beta = 1, no decay, scale 1."""
-    for name in ("q", "k", "g"):
-        case.inputs[name].zero_()
-    case.inputs["q"][..., 0] = case.inputs["k"][..., 0] = length
-    case.inputs["beta"].fill_(1)
-    case.options["scale"] = 1.0
 
 
 @pytest.mark.usefixtures("much_memory")
@@ -82,11 +75,7 @@ def test_padding_is_written_as_zero_and_never_read(device, rule, dtype):
 @pytest.mark.parametrize("gate", ["minus_5", "alternating", "minus_infinity", "zero"])
 def test_extreme_gates(device, rule, gate, dtype):
     case = make_case(device, rule, [64, 80], "persistent" if gate == "zero" else "steep", dtype=dtype)
-    g = case.inputs["g"].fill_(-5 if gate == "minus_5" else 0)
-    if gate == "alternating":
-        g[..., 1::2] = -100  # Channels for KDA, heads for GDN.
-    elif gate == "minus_infinity":
-        g.fill_(-0.05)[:, 7::23] = -torch.inf
+    with_extreme_gate(case, gate)
     check(case)
 
 

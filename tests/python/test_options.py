@@ -15,13 +15,8 @@ from cases import (
     fuse_norm,
     make_case,
     on_every_kernel,
+    v_first,
 )
-
-
-def v_first(case):
-    case.inputs["initial_state"] = case.inputs["initial_state"].mT.contiguous()
-    case.grad_final_state = case.grad_final_state.mT.contiguous()
-    case.options["state_v_first"] = True
 
 
 def bounded_gate_alone(case):
