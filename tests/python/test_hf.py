@@ -79,6 +79,24 @@ def test_rows_that_are_both_packed_and_padded():
     assert oracle.relative_error(logits, each_alone("Qwen3_5", LENGTHS)["logits"]) < LIMIT
 
 
+def test_a_mask_of_document_numbers():
+    documents = make_documents(LENGTHS)
+    batch = padded([torch.cat(documents[:2]), torch.cat(documents[2:])], "right")
+    batch["attention_mask"][0, LENGTHS[0] :] *= 2
+    batch["attention_mask"][1, LENGTHS[2] :] *= 2
+    logits = hf.enable(make_model("Qwen3_5"))(**batch).logits[batch["attention_mask"].bool()]
+    assert oracle.relative_error(logits, each_alone("Qwen3_5", LENGTHS)["logits"]) < LIMIT
+
+
+def test_documents_on_the_three_rotary_axes():
+    """Each has two tokens of text, an image of 2 x 2 patches, and two more of text."""
+    axes = torch.tensor([[0, 1, 2, 2, 2, 2, 4, 5], [0, 1, 2, 2, 3, 3, 4, 5], [0, 1, 2, 3, 2, 3, 4, 5]])[:, None]
+    model, documents = make_model("Qwen3_5"), make_documents([8, 8])
+    want = torch.cat([model(each[None], position_ids=axes).logits for each in documents], 1)
+    got = hf.enable(model)(torch.cat(documents)[None], position_ids=axes.repeat(1, 1, 2)).logits
+    assert oracle.relative_error(got, want) < LIMIT
+
+
 def test_a_prepared_mask_over_packed_documents():
     batch = packed(make_documents(LENGTHS))
     mask = torch.block_diag(*[torch.ones(length, length).tril() for length in LENGTHS]).bool()[None, None]
@@ -215,8 +233,15 @@ def test_calls_that_would_leak_are_refused():
         model(**batch, attention_mask=hole)
     with pytest.raises(ValueError, match="must have no padding with cu_seq_lens_q"):
         model(**batch, attention_mask=hole, cu_seq_lens_q=torch.tensor([0, 3, 7]))
+    numbers = torch.tensor([[1] * 7 + [2] * 7])
+    with pytest.raises(ValueError, match="and no number but 1"):
+        model(**batch, attention_mask=numbers[:, 4:11], cu_seq_lens_q=torch.tensor([0, 7]))
+    with pytest.raises(ValueError, match="must hold 0 for padding and positive numbers, got -10000"):
+        model(**batch, attention_mask=(hole - 1) * 1e4)
     cache = transformers.DynamicCache(config=model.config)
     model(batch["input_ids"], None, None, cache)
+    with pytest.raises(ValueError, match="each row must be one document where a cache is passed"):
+        model(batch["input_ids"], numbers, None, cache)
     for packing in ({"position_ids": batch["position_ids"]}, {"cu_seq_lens_q": torch.tensor([0, 3])}):
         with pytest.raises(ValueError, match="each row must be one document where a cache is passed"):
             model(batch["input_ids"], None, packing.pop("position_ids", None), cache, **packing)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._context import Context, build_cp_context
 from ._cache import cache_among, has_history
-from ._documents import Documents, find_starts, text_positions
+from ._documents import Documents, find_starts, require_plain_mask, text_positions
 
 OP = "deltarelay.hf"
 Result = TypeVar("Result")
@@ -83,6 +83,8 @@ def _are_the_rows(cu_seqlens: Tensor, tokens: Tensor) -> bool:
 def _cached_documents(tokens: Tensor, positions: Tensor | None, mask: Tensor | None, cache: Any) -> Documents | None:
     """None after a cached prefix, which `mask` covers too."""
     length, continues = tokens.shape[1], has_history(cache)
+    if continues and length > 1 and mask is not None and (mask > 1).any():
+        raise _packed_with_cache()
     if continues and (length == 1 or positions is None):
         return None
     documents = _documents_of(tokens, positions, mask[:, -length:] if continues and mask is not None else mask, None)
@@ -105,8 +107,7 @@ def _documents_of(
     """None where only transformers' own masks can describe the batch. The host waits unless it needs no values."""
     batch, length = tokens.shape[:2]
     if cu_seqlens is not None:
-        if mask is not None and not mask.all():
-            raise ValueError(f"{OP}: attention_mask must have no padding with cu_seq_lens_q, got some")
+        require_plain_mask(OP, mask)
         return Documents(cu_seqlens, packed=bool(cu_seqlens.shape[0] - 1 > batch) or batch > 1)
     if positions is None and mask is None:
         return Documents(torch.arange(batch + 1, device=tokens.device) * length, packed=False)

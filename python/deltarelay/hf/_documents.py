@@ -57,28 +57,43 @@ def boundaries_of(first: Tensor) -> Tensor:
 
 def text_positions(position_ids: Tensor | None) -> Tensor | None:
     """Qwen3.5 may stack the three rotary axes of images, with the positions in the text before them or without."""
-    if position_ids is None or position_ids.dim() == 2:
-        return position_ids
-    return position_ids[0] if position_ids.shape[0] == 4 else None
+    if position_ids is not None and position_ids.dim() == 3 and len(position_ids) == 4:
+        return position_ids[0]
+    return position_ids
 
 
 def find_starts(op: str, shape: tuple[int, int], positions: Tensor | None, mask: Tensor | None) -> Starts:
-    """A document starts where a position does not follow the one before, or, after padding, fails to pass it."""
+    """A document starts where the mask's number changes, or where a position does not follow the one before.
+
+    After padding, and on rotary axes [A, B, T], positions may skip. There one starts where no position passes the last.
+    """
     batch, tokens = shape
-    if positions is not None and tuple(positions.shape) not in (shape, (1, tokens)):
+    has_axes = positions is not None and positions.dim() == 3
+    if positions is not None and tuple(positions.shape[has_axes:]) not in (shape, (1, tokens)):
         raise ValueError(f"{op}: position_ids must have shape [B, T] = {list(shape)}, got {list(positions.shape)}")
     if mask is not None and tuple(mask.shape) != shape:
         raise ValueError(f"{op}: attention_mask must have shape [B, T] = {list(shape)}, got {list(mask.shape)}")
     index = torch.arange(tokens, device="cpu").expand(batch, tokens)
-    real = torch.ones_like(index, dtype=torch.bool) if mask is None else mask.cpu().bool()
-    positions = index if positions is None else positions.cpu().expand(batch, tokens)
+    numbers = torch.ones_like(index) if mask is None else mask.cpu()
+    if (numbers < 0).any():
+        raise ValueError(f"{op}: attention_mask must hold 0 for padding and positive numbers, got {numbers.min():g}")
+    real = numbers.bool()
+    positions = index if positions is None else positions.cpu()
+    axes = (positions if has_axes else positions[None]).expand(-1, batch, tokens)
 
     latest = index.masked_fill(~real, -1).cummax(1).values
     before = torch.nn.functional.pad(latest, (1, 0), value=-1)[:, :tokens]  # The last real token before each.
-    step = positions - positions.gather(1, before.clamp_min(0))
-    adjacent = before == index - 1
-    first = real & ((before < 0) | torch.where(adjacent, step != 1, step <= 0))
+    previous, adjacent = before.clamp_min(0), before == index - 1
+    steps = axes - axes.gather(2, previous.expand_as(axes))
+    restarts = torch.where(adjacent & (not has_axes), steps[0] != 1, (steps <= 0).all(0))
+    first = real & ((before < 0) | restarts | (numbers != numbers.gather(1, previous)))
     return Starts(first, real, bool((real & ~first & ~adjacent).any()))
+
+
+def require_plain_mask(op: str, mask: Tensor | None) -> None:
+    """Beside `cu_seq_lens_q`, a mask must not say anything of its own."""
+    if mask is not None and not (mask == 1).all():
+        raise ValueError(f"{op}: attention_mask must have no padding with cu_seq_lens_q, and no number but 1, got some")
 
 
 def first_tokens(op: str, cu_seqlens: Tensor, tokens: int) -> Tensor:

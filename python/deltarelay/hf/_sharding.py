@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .._context import build_cp_context
-from ._documents import boundaries_of, find_starts, first_tokens
+from ._documents import boundaries_of, find_starts, first_tokens, require_plain_mask
 from ._switch import switches
 
 _OP = "shard_batch"
@@ -85,7 +85,6 @@ def _documents(tensors: dict[str, Tensor], cu_seqlens: Tensor | None) -> tuple[T
     starts = find_starts(_OP, (batch, length), tensors.get("position_ids"), tensors.get("attention_mask"))
     if cu_seqlens is None:
         return starts.real.flatten().nonzero()[:, 0], starts.first[starts.real]
-    if not starts.real.all():
-        raise ValueError(f"{_OP}: attention_mask must have no padding with cu_seq_lens_q, got some")
+    require_plain_mask(_OP, tensors.get("attention_mask"))
     first = first_tokens(_OP, cu_seqlens, batch * length)
     return torch.arange(len(first), device="cpu"), first
