@@ -3,6 +3,7 @@ import fcntl
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 from deltarelay import _native
 
@@ -55,3 +56,10 @@ def much_memory(tmp_path_factory):
 @pytest.fixture(params=["gdn", "kda"])
 def rule(request):
     return request.param
+
+
+@pytest.fixture
+def compiler_on_threads():
+    """Without a GPU, PyTorch's first fake mode installs a global that dies with its thread, and crashes later."""
+    with FakeTensorMode():
+        pass

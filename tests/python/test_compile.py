@@ -121,6 +121,7 @@ def test_autocast_reconciles_the_types_of_q_k_and_v(device, rule):
         assert torch.equal(got[0], op(**arguments)[0])
 
 
+@pytest.mark.usefixtures("compiler_on_threads")
 def test_a_compiled_function_with_a_context():
     inputs, boundaries = mixer_inputs("cpu", 100), torch.tensor([0, 70, 100])
     compiled = torch.compile(mixer, backend="aot_eager")

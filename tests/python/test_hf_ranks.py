@@ -90,6 +90,7 @@ def test_zigzag_with_boundaries_and_activation_checkpointing(threads):
     check_split(threads, "Qwen3_5", 2, batch, checkpointed, layout="zigzag")
 
 
+@pytest.mark.usefixtures("compiler_on_threads")
 def test_a_compiled_model(threads):
     check_split(threads, "Qwen3_5", 2, packed(make_documents(LENGTHS)), partial(torch.compile, backend="eager"))
 
