@@ -3,10 +3,14 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <limits>
+#include <map>
+#include <mutex>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "cuda/backend.h"
@@ -47,6 +51,22 @@ const std::vector<DeviceProperties>& devices() {
   return all;
 }
 
+/// The allowance belongs to the kernel and the device, not to a launch. So it only grows: another thread may be about to
+/// launch the same kernel with more.
+void allow_shared_memory(const void* kernel, std::size_t bytes) {
+  static std::mutex mutex;
+  static std::map<std::pair<int, const void*>, std::size_t> allowances;
+  int device = 0;
+  check(cudaGetDevice(&device), "find the current device");
+  const std::lock_guard lock(mutex);
+  std::size_t& allowance = allowances[{device, kernel}];
+  const std::size_t most = std::max(allowance, bytes);
+  // Set at every launch, since a reset of the device forgets it.
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(most)),
+        "reserve shared memory");
+  allowance = most;
+}
+
 }  // namespace
 
 int device_count() { return static_cast<int>(devices().size()); }
@@ -76,11 +96,7 @@ void launch_kernel(const void* kernel, const Grid& grid, const void* arguments, 
   if (grid.blocks > std::numeric_limits<int>::max()) {
     throw RuntimeError("a kernel needs " + std::to_string(grid.blocks) + " blocks, more than CUDA can launch");
   }
-  if (grid.shared_bytes > kDefaultSharedBytes) {
-    check(
-        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(grid.shared_bytes)),
-        "reserve shared memory");
-  }
+  if (grid.shared_bytes > kDefaultSharedBytes) allow_shared_memory(kernel, grid.shared_bytes);
   void* pointer = const_cast<void*>(arguments);
   check(cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(grid.blocks)), dim3(grid.threads), &pointer,
                          grid.shared_bytes, static_cast<cudaStream_t>(stream)),
