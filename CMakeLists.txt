@@ -67,6 +67,7 @@ add_library(deltarelay SHARED
   src/ops/documents.cpp
   src/ops/slots.cpp
   src/ops/system.cpp
+  src/ops/values.cpp
   src/parallel/context.cpp
   src/parallel/forecast.cpp
   src/parallel/gather.cpp)

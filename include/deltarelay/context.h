@@ -28,8 +28,8 @@ struct ContextOptions {
   /// must then pass the same optional tensors to a call.
   int ulysses_degree = 1;
   std::int64_t num_decodes = 0;  ///< For "per_document": leading documents that every rank holds whole.
-  /// Every call but a backward starts with an all-gather on the host, and throws RuntimeError on all ranks if their
-  /// sizes or types differ, or if one of them has called `refuse_call`.
+  /// Every call starts with an all-gather on the host, and throws RuntimeError on all ranks if their sizes or types
+  /// differ, or if one of them has called `refuse_call`.
   bool check_calls = false;
   /// How softmax attention's keys travel: "auto", "allgather" or "ring".
   std::string attention_method = "auto";
@@ -60,9 +60,11 @@ class DELTARELAY_API Context {
   /// As given, but with the method that "auto" chose.
   [[nodiscard]] const ContextOptions& options() const { return options_; }
 
-  /// Takes the place of a call that has thrown ValueError or TypeError on this rank, so that the others throw instead
-  /// of waiting. It does nothing without `check_calls`.
+  /// Takes the place of a call that has thrown ValueError or TypeError on this rank, or whose memory could not be had, so
+  /// that the others throw instead of waiting. It does nothing without `check_calls`.
   void refuse_call() const;
+  /// How many calls the ranks have begun to compare. A failed call that has not raised this still has to be refused.
+  [[nodiscard]] std::int64_t compared_calls() const;
 
   /// For the library's own use.
   [[nodiscard]] const parallel::Schedules& schedules() const { return *schedules_; }

@@ -9,6 +9,7 @@
 
 #include "bindings.h"
 #include "deltarelay/context.h"
+#include "deltarelay/values.h"
 #include "slots.h"
 #include "torch_bridge.h"
 
@@ -177,6 +178,12 @@ void bind_delta_rule(nb::module_& module) {
   module.def("saved_bytes", [](const nb::tuple& tensors, const nb::tuple& options) {
     return saved_bytes(DeltaRuleForward{.inputs = inputs_of(op_name(options), tensors, options, nullptr)});
   });
+  module.def(
+      "check_values",
+      [](const char* op, const nb::tuple& tensors, const nb::tuple& options, const Context* context) {
+        check_values(op, inputs_of(op, tensors, options, context));
+      },
+      "op"_a, "tensors"_a, "options"_a, "context"_a.none());
   module.def("backward", &backward, "tensors"_a, "options"_a, "context"_a.none(), "saved"_a, "grad_output"_a,
              "grad_final_state"_a.none(), "with_initial_state"_a);
   module.def("decode", &decode, "tensors"_a, "options"_a, "slots"_a, "output_final_state"_a.none());

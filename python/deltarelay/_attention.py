@@ -12,7 +12,7 @@ from torch import Tensor
 from . import _native
 from ._autocast import autocast, is_autocasting
 from ._autograd import refuse_second_derivative, wants_gradient
-from ._context import Context, call_under
+from ._context import Context, call_under, together
 from ._operators import is_tracing, zeros_if_none
 
 Result = tuple[Tensor, Tensor, Tensor]
@@ -171,12 +171,15 @@ def _gradients(ctx: Any, grad_output: Tensor | None, *_: Any) -> tuple[Tensor | 
     if grad_output is None and ctx.context is None:
         return (None,) * _ARGUMENT_COUNT
     saved = ctx.saved_tensors
-    grad_output = zeros_if_none(grad_output, saved[_TENSOR_COUNT])  # Other ranks wait for this one's share.
-    arguments = *saved[:_TENSOR_COUNT], *ctx.options, *saved[_TENSOR_COUNT:], grad_output
-    if ctx.context is None and is_tracing():
-        gradients = torch.ops.deltarelay.attention_backward(*arguments)
-    else:
-        gradients = _backward(*arguments, context=ctx.context)
+
+    def run(context: _native.Context | None) -> Any:
+        incoming = zeros_if_none(grad_output, saved[_TENSOR_COUNT])  # Other ranks wait for this one's share.
+        arguments = *saved[:_TENSOR_COUNT], *ctx.options, *saved[_TENSOR_COUNT:], incoming
+        if context is None and is_tracing():
+            return torch.ops.deltarelay.attention_backward(*arguments)
+        return _backward(*arguments, context=context)
+
+    gradients = together(ctx.context, run)
     return *gradients, *(None,) * (_ARGUMENT_COUNT - len(gradients))
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from . import _native
 from ._arguments import DIFFERENTIABLE_COUNT, INITIAL_STATE, Options, Tensors
+from ._context import together
 from ._operators import is_tracing, zeros_if_none
 
 Results = tuple[Tensor, Tensor | None]
@@ -31,15 +32,13 @@ class DeltaRule(torch.autograd.Function):
         refuse_second_derivative()
         *tensors, saved = ctx.saved_tensors
         needed = ctx.needs_input_grad
-        gradients = _native.backward(
-            (*tensors, None),
-            ctx.options,
-            ctx.context,
-            saved,
-            zeros_if_none(grad_output, tensors[2]),
-            grad_final_state,
-            needed[INITIAL_STATE] or ctx.states_travel,
-        )
+        with_state = needed[INITIAL_STATE] or ctx.states_travel
+
+        def run(context: _native.Context | None) -> tuple[Tensor | None, ...]:
+            incoming = zeros_if_none(grad_output, tensors[2]), grad_final_state
+            return _native.backward((*tensors, None), ctx.options, context, saved, *incoming, with_state)
+
+        gradients = together(ctx.context, run)
         return gradients + (None,) * (len(needed) - DIFFERENTIABLE_COUNT)
 
 

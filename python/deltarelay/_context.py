@@ -40,22 +40,26 @@ class Context:
 
         The backward keeps this rank's part of the gradient, which is right when all ranks compute the same loss.
         """
-        whole: Tensor = _together(
+        whole: Tensor = together(
             self._native, lambda _: _Gather.apply(local, self, _checked_dim("gather", "local", local, dim))
         )
         return whole
 
     def share_states(self, final_state: Tensor) -> Tensor:
         """Every document's final state, on every rank. The result has no gradient."""
-        return _together(self._native, _native.Context.share_states, final_state)
+        return together(self._native, _native.Context.share_states, final_state)
 
 
-def _together(context: _native.Context, call: Callable[..., Result], *arguments: Any) -> Result:
-    """Under `check_calls`, tells the other ranks about bad input on this one."""
+def together(context: _native.Context | None, call: Callable[..., Result], *arguments: Any) -> Result:
+    """`call(context, *arguments)`. Under `check_calls`, the other ranks learn of bad input or a lack of memory here."""
+    if context is None:
+        return call(None, *arguments)
+    compared_calls = context.compared_calls
     try:
         return call(context, *arguments)
-    except (ValueError, TypeError):
-        context.refuse_call()
+    except Exception:
+        if context.compared_calls == compared_calls:
+            context.refuse_call()
         raise
 
 
@@ -65,8 +69,8 @@ def call_under(op: str, context: Context | None, call: Callable[..., Result], *a
         return call(None, *arguments)
     if not isinstance(context, Context):
         raise TypeError(f"{op}: cp_context must come from deltarelay.build_cp_context, got {type(context).__name__}")
-    together = torch.compiler.disable(_together) if torch.compiler.is_compiling() else _together
-    result: Result = together(context._native, call, *arguments)
+    eager = torch.compiler.disable(together) if torch.compiler.is_compiling() else together
+    result: Result = eager(context._native, call, *arguments)
     return result
 
 
@@ -131,8 +135,8 @@ def build_cp_context(
         num_decodes: for "per_document", leading documents that every rank holds whole. They count once, on rank 0.
         attention_method: how softmax attention's keys travel. "allgather" fetches all that a rank reads at once, and
             "ring" one shard's worth at a time. "auto" takes the ring where gathering would need much memory.
-        check_calls: the ranks compare each forward call first, so that bad input on one raises on all. The host waits
-            for that, so by default it is on only for a Gloo group, where the host waits anyway.
+        check_calls: the ranks compare each call first, so that bad input or a lack of memory on one raises on all. The
+            host waits for that, so by default it is on only for a Gloo group, where the host waits anyway.
     """
     gpu = cu_seqlens.device if isinstance(cu_seqlens, Tensor) and cu_seqlens.is_cuda else None
     transport = DistributedTransport(group, gpu)

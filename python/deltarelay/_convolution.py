@@ -10,7 +10,7 @@ from torch import Tensor
 from . import _native
 from ._autocast import autocast, is_autocasting
 from ._autograd import Results, refuse_second_derivative, wants_gradient
-from ._context import Context, call_under
+from ._context import Context, call_under, together
 from ._operators import fake_like, is_tracing, without_none, zeros_if_none
 from ._slots import Slots, call_in_place, refuse_context, register_in_place
 
@@ -181,10 +181,12 @@ class Convolution(torch.autograd.Function):
         refuse_second_derivative()
         *tensors, saved = ctx.saved_tensors
         needed = ctx.needs_input_grad
-        grad_output = zeros_if_none(grad_output, tensors[0])
-        gradients = _native.convolution_backward(
-            tuple(tensors), ctx.silu, ctx.context, saved, grad_output, grad_final_state, needed[_RESIDUAL]
-        )
+
+        def run(context: _native.Context | None) -> tuple[Tensor | None, ...]:
+            incoming = zeros_if_none(grad_output, tensors[0]), grad_final_state
+            return _native.convolution_backward(tuple(tensors), ctx.silu, context, saved, *incoming, needed[_RESIDUAL])
+
+        gradients = together(ctx.context, run)
         return gradients + (None,) * (len(needed) - len(gradients))
 
 

@@ -33,11 +33,11 @@ def fused_recurrent_gated_delta_rule(
     state_indices: Tensor | None = None,
     has_initial_state: Tensor | None = None,
     num_accepted_tokens: Tensor | None = None,
-    batch_invariant: bool = False,
+    check_values: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """`chunk_gated_delta_rule` for a few tokens of each sequence. The arguments that they share mean the same.
 
-    Without `state_indices`, a call that needs gradients takes the chunked kernels.
+    Without `state_indices`, a call that needs gradients takes the chunked kernels, in their batch-invariant mode.
 
     Args:
         g: None for no decay.
@@ -69,11 +69,10 @@ def fused_recurrent_gated_delta_rule(
         state_v_first,
         use_gate_in_kernel,
         lower_bound,
-        batch_invariant=batch_invariant,
+        batch_invariant=True,
     )
-    return decode(
-        op, tensors, options, Slots(state_indices, has_initial_state, num_accepted_tokens), output_final_state
-    )
+    slots = Slots(state_indices, has_initial_state, num_accepted_tokens)
+    return decode(op, tensors, options, slots, output_final_state, check_values)
 
 
 def _with_defaults(
@@ -118,7 +117,7 @@ def fused_recurrent_kda(
     state_indices: Tensor | None = None,
     has_initial_state: Tensor | None = None,
     num_accepted_tokens: Tensor | None = None,
-    batch_invariant: bool = False,
+    check_values: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """`chunk_kda` for a few tokens of each sequence. See `fused_recurrent_gated_delta_rule`."""
     tensors = Tensors(q, k, v, g, beta, initial_state, A_log, dt_bias, cu_seqlens)
@@ -131,7 +130,7 @@ def fused_recurrent_kda(
         state_v_first,
         use_gate_in_kernel,
         lower_bound,
-        batch_invariant=batch_invariant,
+        batch_invariant=True,
     )
     slots = Slots(state_indices, has_initial_state, num_accepted_tokens)
-    return decode("fused_recurrent_kda", tensors, options, slots, output_final_state)
+    return decode("fused_recurrent_kda", tensors, options, slots, output_final_state, check_values)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 
 from . import _native
@@ -11,6 +10,7 @@ from ._autograd import delta_rule
 from ._context import Context, call_under
 from ._serving import prefill
 from ._slots import Slots, refuse_context
+from ._values import refuse_bad_values
 
 
 def chunk_gated_delta_rule(
@@ -167,28 +167,8 @@ def _call(
     op = "chunk_kda" if options.kda else "chunk_gated_delta_rule"
     tensors = tensors.autocast()
     if check_values:
-        tensors = _with_values_checked(op, tensors, options, packed=context is None)
+        refuse_bad_values(op, tensors, options, context)
     if slots.any_given():
         refuse_context(op, context)
         return prefill(op, tensors, options, slots, output_final_state)
     return delta_rule(tensors, options, context, output_final_state)
-
-
-@torch.no_grad()
-def _with_values_checked(op: str, tensors: Tensors, options: Options, packed: bool) -> Tensors:
-    """Also adds a host copy of the boundaries, which the library checks along with shapes and types."""
-    tokens = None
-    if packed and isinstance(tensors.cu_seqlens, Tensor) and tensors.cu_seqlens.numel() > 0:
-        boundaries = tensors.cu_seqlens.cpu()
-        tensors, tokens = tensors._replace(cu_seqlens_cpu=boundaries), int(boundaries.max())
-    for name, values, activated, low, high, cause in (
-        ("g", tensors.g, options.use_gate_in_kernel, -torch.inf, 0, "the decay itself was passed instead of its log"),
-        ("beta", tensors.beta, options.use_beta_sigmoid_in_kernel, 0, 2, "it has not been through its sigmoid"),
-    ):
-        if activated or not isinstance(values, Tensor) or values.dim() < 3:
-            continue
-        used = values[:, :tokens]
-        if not ((used >= low) & (used <= high)).all():
-            found = f"values from {used.min().item():g} to {used.max().item():g}"
-            raise ValueError(f"{op}: {name} must lie in [{low}, {high}], got {found}; perhaps {cause}")
-    return tensors

@@ -12,6 +12,7 @@ from ._arguments import ARGUMENT_COUNT, TENSOR_COUNT, Options, Tensors
 from ._autograd import Results, delta_rule, wants_gradient
 from ._operators import SCHEMA, is_tracing
 from ._slots import Slots, call_in_place, register_in_place
+from ._values import refuse_bad_values
 
 _NO_SLOTS = Slots()
 
@@ -35,8 +36,12 @@ def prefill(op: str, tensors: Tensors, options: Options, slots: Slots, output_fi
     return output, tensors.initial_state if output_final_state else None
 
 
-def decode(op: str, tensors: Tensors, options: Options, slots: Slots, output_final_state: bool) -> Results:
+def decode(
+    op: str, tensors: Tensors, options: Options, slots: Slots, output_final_state: bool, check_values: bool
+) -> Results:
     tensors = tensors.autocast()
+    if check_values:
+        refuse_bad_values(op, tensors, options)
     if slots.any_given():
         if slots.state_indices is None:
             raise ValueError(f"{op}: has_initial_state and num_accepted_tokens must come with state_indices, got none")

@@ -9,6 +9,7 @@ from . import _native
 from ._arguments import Options, Tensors
 from ._autocast import autocast
 from ._operators import is_tracing, transitions_with_offsets
+from ._values import refuse_bad_values
 
 
 def _is_kda(g: Tensor) -> bool:
@@ -17,15 +18,24 @@ def _is_kda(g: Tensor) -> bool:
 
 @torch.no_grad()
 def state_summary(
-    k: Tensor, v: Tensor, g: Tensor, beta: Tensor, cu_seqlens: Tensor | None = None, *, allow_fade: bool = False
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    cu_seqlens: Tensor | None = None,
+    *,
+    allow_fade: bool = False,
+    check_values: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """S [N, HV, K, V] and M [N, HV, K, K] such that final_state = M @ initial_state + S.
 
     The shape of g tells GDN from KDA. The results are float32 and have no gradient. With `allow_fade`, an M that has
-    shrunk below rounding may come back as zero, which is faster.
+    shrunk below rounding may come back as zero, which is faster. `check_values` is as for `chunk_gated_delta_rule`.
     """
     tensors = Tensors(None, k, v, g, beta, cu_seqlens=cu_seqlens).autocast()
     options = Options(_is_kda(g), allow_fade=allow_fade)
+    if check_values:
+        refuse_bad_values("state_summary", tensors, options)
     if is_tracing():
         state, transition = torch.ops.deltarelay.state_summary(*tensors, *options)
         return state, transition
@@ -43,11 +53,14 @@ def state_gradient_summary(
     cu_seqlens: Tensor | None = None,
     *,
     allow_fade: bool = False,
+    check_values: bool = False,
 ) -> Tensor:
     """G [N, HV, K, V] such that grad_initial_state = M^T @ grad_final_state + G. See `state_summary`."""
     tensors = Tensors(q, k, None, g, beta, cu_seqlens=cu_seqlens).autocast()
     grad_output = autocast(grad_output)
     options = Options(_is_kda(g), scale, allow_fade=allow_fade)
+    if check_values:
+        refuse_bad_values("state_gradient_summary", tensors, options)
     if is_tracing():
         gradient: Tensor = torch.ops.deltarelay.state_gradient_summary(*tensors, *options, grad_output)
         return gradient
@@ -56,7 +69,13 @@ def state_gradient_summary(
 
 @torch.no_grad()
 def chunk_transitions(
-    k: Tensor, g: Tensor, beta: Tensor, chunk_size: int = 64, cu_seqlens: Tensor | None = None
+    k: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    chunk_size: int = 64,
+    cu_seqlens: Tensor | None = None,
+    *,
+    check_values: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """For each document the identity, then its M from the first token to the end of each chunk.
 
@@ -66,6 +85,9 @@ def chunk_transitions(
         The float32 transitions [chunks + N, HV, K, K], and N + 1 offsets: each document's first slot, then the count.
     """
     tensors = Tensors(None, k, None, g, beta, cu_seqlens=cu_seqlens).autocast()
+    options = Options(_is_kda(g), allow_fade=False)
+    if check_values:
+        refuse_bad_values("chunk_transitions", tensors, options)
     op = torch.ops.deltarelay.chunk_transitions if is_tracing() else transitions_with_offsets
-    transitions, offsets = op(*tensors, *Options(_is_kda(g), allow_fade=False), chunk_size)
+    transitions, offsets = op(*tensors, *options, chunk_size)
     return transitions, offsets

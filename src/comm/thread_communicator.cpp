@@ -102,7 +102,7 @@ class ThreadCommunicator final : public Communicator {
 }  // namespace
 
 std::vector<std::shared_ptr<Communicator>> make_thread_communicators(int ranks, std::chrono::milliseconds timeout) {
-  if (ranks < 1) Checker("make_thread_communicators").fail("ranks must be at least 1, got ", ranks);
+  Checker("make_thread_communicators").ranks(ranks);
   const auto mailboxes = std::make_shared<Mailboxes>();
   mailboxes->ranks = ranks;
   mailboxes->timeout = std::min<std::chrono::milliseconds>(timeout, std::chrono::years(100));  // The clock overflows.

@@ -106,6 +106,33 @@ void Checker::like(Argument argument, Argument model) const {
   same_device(argument, model);
 }
 
+void Checker::at_most(const char* name, std::int64_t count, std::int64_t limit, const char* things) const {
+  if (count > limit) fail(name, " must have at most ", limit, " ", things, ", got ", count);
+}
+
+void Checker::heads(Argument argument) const {
+  const std::int64_t count = argument.view.shape[argument.view.dims - 2];
+  if (count < 1 || count > limits::kHeads) {
+    fail(argument.name, " must have from 1 to ", limits::kHeads, " heads, got ", count);
+  }
+  const std::int64_t size = argument.view.shape[argument.view.dims - 1];
+  if (size < 1 || size > limits::kHeadSize) {
+    fail(argument.name, " must have a head size from 1 to ", limits::kHeadSize, ", got ", size);
+  }
+}
+
+void Checker::extent(const char* name, std::int64_t rows, std::int64_t tokens, std::int64_t documents) const {
+  // In this order, no product overflows.
+  at_most(name, rows, limits::kDocuments, "rows");
+  at_most(name, tokens, limits::kTokens, "tokens");
+  at_most(name, rows * tokens, limits::kTokens, "tokens in all rows");
+  at_most(name, rows * documents, limits::kDocuments, "documents in all rows");
+}
+
+void Checker::ranks(std::int64_t count) const {
+  if (count < 1 || count > limits::kRanks) fail("ranks must be from 1 to ", limits::kRanks, ", got ", count);
+}
+
 void Checker::writable(std::initializer_list<Argument> outputs, std::initializer_list<Argument> inputs) const {
   for (const Argument& output : outputs) {
     if (output.view.elements() == 0) continue;
@@ -139,6 +166,7 @@ void Checker::boundary_tensor(Argument argument) const {
     fail<TypeError>(name, " must be int32 or int64, got ", view.dtype);
   }
   if (view.shape[0] == 0) fail(name, " must have shape [N + 1], got [0]");
+  at_most(name, view.shape[0] - 1, limits::kDocuments, "documents");
 }
 
 std::vector<std::int64_t> Checker::boundaries(Argument argument) const {

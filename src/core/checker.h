@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "deltarelay/error.h"
+#include "deltarelay/limits.h"
 #include "deltarelay/tensor.h"
 
 namespace deltarelay {
@@ -59,6 +60,14 @@ class Checker {
   void same_device(Argument argument, Argument model) const;
   /// The shape, type and device of `model`.
   void like(Argument argument, Argument model) const;
+
+  // The sizes in `limits`. `name` is the argument that they come from.
+  void at_most(const char* name, std::int64_t count, std::int64_t limit, const char* things) const;
+  /// Of a tensor whose last two dimensions are its heads and their size.
+  void heads(Argument argument) const;
+  /// For `rows` rows of a batch, with these counts in each.
+  void extent(const char* name, std::int64_t rows, std::int64_t tokens, std::int64_t documents) const;
+  void ranks(std::int64_t count) const;
 
   /// Catches the overlaps that are certain: an output that repeats an element, or starts where another tensor does.
   void writable(std::initializer_list<Argument> outputs, std::initializer_list<Argument> inputs) const;

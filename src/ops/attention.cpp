@@ -12,6 +12,8 @@
 namespace deltarelay {
 namespace {
 
+static_assert(limits::kHeadSize <= kMaxAttentionDim && limits::kTokens <= kMaxAttentionTokens);
+
 AttentionWindow window_of(const AttentionOptions& options) {
   const auto reach = [](std::optional<std::int64_t> bound) {
     return std::clamp(bound.value_or(kUnbounded), -kUnbounded, kUnbounded);
@@ -119,9 +121,6 @@ class Attention {
     if (inputs_.cu_seqlens_k.present() && inputs_.cu_seqlens_k.data != inputs_.cu_seqlens_q.data) {
       check_.fail("cu_seqlens_k must be absent under cp_context, whose documents attend to themselves, got a tensor");
     }
-    if (context_->tokens() > kMaxAttentionTokens) {
-      check_.fail("cp_context must have at most ", kMaxAttentionTokens, " tokens, got ", context_->tokens());
-    }
     const parallel::Schedule& schedule = context_->schedules().row();
     for (const Argument& each : {q(), k()}) {
       if (each.view.shape[0] == schedule.shard().tokens()) continue;
@@ -143,19 +142,10 @@ class Attention {
     check_.shape(k(), {keys[0], keys[1], inputs_.q.shape[2]}, "[Tk, HK, D]");
     check_.shape(v(), {keys[0], keys[1], inputs_.v.shape[2]}, "[Tk, HK, DV]");
     for (const Argument& each : {q(), k(), v()}) {
-      const auto& shape = each.view.shape;
       check_.same_dtype(each, q());
       check_.same_device(each, q());
-      if (shape[0] > kMaxAttentionTokens) {
-        check_.fail(each.name, " must have at most ", kMaxAttentionTokens, " tokens, got ", shape[0]);
-      }
-      constexpr int kMaxHeads = 1 << 16;
-      if (shape[1] < 1 || shape[1] > kMaxHeads) {
-        check_.fail(each.name, " must have from 1 to ", kMaxHeads, " heads, got ", shape[1]);
-      }
-      if (shape[2] < 1 || shape[2] > kMaxAttentionDim) {
-        check_.fail(each.name, " must have a head size from 1 to ", kMaxAttentionDim, ", got ", shape[2]);
-      }
+      check_.at_most(each.name, each.view.shape[0], limits::kTokens, "tokens");
+      check_.heads(each);
     }
     if (inputs_.q.shape[1] % keys[1] != 0) {
       check_.fail("q must have a multiple of the ", keys[1], " heads of k, got ", inputs_.q.shape[1]);
@@ -254,10 +244,8 @@ void check_merge(const Checker& check, const AttentionMerge& call) {
                                         {"the merged row_max", call.merged.row_max},
                                         {"the merged row_sum", call.merged.row_sum}}};
   check.dims(first[0], 3, "[Tq, H, DV]");
-  const std::int64_t size = call.first.output.shape[2];
-  if (size < 1 || size > kMaxAttentionDim) {
-    check.fail(first[0].name, " must have a head size from 1 to ", kMaxAttentionDim, ", got ", size);
-  }
+  check.at_most(first[0].name, call.first.output.shape[0], limits::kTokens, "tokens");
+  check.heads(first[0]);
   for (const auto& [output, row_max, row_sum] : {first, second, merged}) {
     check.shape(output, shape_of(call.first.output), "[Tq, H, DV]");
     check.floating(output);
@@ -312,7 +300,9 @@ void run(const SplitAttentionForward& call, const Execution& execution) {
 
 void run(const SplitAttentionBackward& call, const Execution& execution) {
   const Attention op(call.local.inputs, call.context);
-  Launcher::launch(op.checker(), op.q(), execution, op.steps(call.local));
+  Launcher::launch(
+      op.checker(), op.q(), execution,
+      agreed(op.checker(), call.context, backward_of(op.signature(call.local.result)), op.steps(call.local)));
 }
 
 void run(const AttentionMerge& call, const Execution& execution) {

@@ -9,6 +9,8 @@
 namespace deltarelay {
 namespace {
 
+static_assert(limits::kConvolutionWidth <= kMaxConvolutionWidth);
+
 constexpr const char* kOp = "causal_conv1d";
 
 /// A call whose inputs have passed validation.
@@ -19,11 +21,12 @@ class Convolution {
     check_.floating(x());
     const std::int64_t channels = inputs.x.shape[2];
     if (channels < 1) check_.fail("x must have at least 1 channel, got ", channels);
+    check_.at_most("x", channels, limits::kConvolutionChannels, "channels");
     check_.dims(weight(), 2, "[D, W]");
     const std::int64_t width = inputs.weight.shape[1];
     check_.shape(weight(), {channels, width}, "[D, W]");
-    if (width < 1 || width > kMaxConvolutionWidth) {
-      check_.fail("weight must have a width from 1 to ", kMaxConvolutionWidth, ", got ", width);
+    if (width < 1 || width > limits::kConvolutionWidth) {
+      check_.fail("weight must have a width from 1 to ", limits::kConvolutionWidth, ", got ", width);
     }
     if (inputs.bias.present()) check_.shape(bias(), {channels}, "[D]");
     for (const Argument& parameter : {weight(), bias()}) {
@@ -51,6 +54,11 @@ class Convolution {
   [[nodiscard]] Argument x() const { return {"x", inputs_.x}; }
 
   [[nodiscard]] std::array<std::int64_t, 3> state_shape() const {
+    return {documents_.state_rows, problem_.channels, problem_.width};
+  }
+
+  /// What the ranks' messages depend on.
+  [[nodiscard]] std::vector<std::int64_t> signature() const {
     return {documents_.state_rows, problem_.channels, problem_.width};
   }
 
@@ -220,14 +228,14 @@ std::size_t workspace_bytes(const ConvolutionPrefill& call, int threads) { retur
 
 void run(const ConvolutionForward& call, const Execution& execution) {
   const Convolution op(call.inputs);
-  const auto [rows, channels, width] = op.state_shape();
   Launcher::launch(op.checker(), op.x(), execution,
-                   agreed(op.checker(), call.inputs.context, {rows, channels, width}, op.steps(call)));
+                   agreed(op.checker(), call.inputs.context, op.signature(), op.steps(call)));
 }
 
 void run(const ConvolutionBackward& call, const Execution& execution) {
   const Convolution op(call.inputs);
-  Launcher::launch(op.checker(), op.x(), execution, op.steps(call));
+  Launcher::launch(op.checker(), op.x(), execution,
+                   agreed(op.checker(), call.inputs.context, backward_of(op.signature()), op.steps(call)));
 }
 
 void run(const ConvolutionUpdate& call, const Execution& execution) { launch_pooled(call, execution); }

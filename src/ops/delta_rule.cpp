@@ -45,18 +45,25 @@ auto steps_of(const Call& call, const CheckedInputs& inputs) {
   };
 }
 
-/// What the messages of a forward under a context depend on.
-std::vector<std::int64_t> signature_of(const DeltaRuleForward& call, const CheckedInputs& inputs) {
+/// What the messages of a call under a context depend on. `states` are those that it may read and write.
+std::vector<std::int64_t> signature_of(const CheckedInputs& inputs, const std::array<TensorView, 2>& states) {
   const DeltaRuleProblem& problem = inputs.problem();
   std::vector<std::int64_t> signature{inputs.documents().state_rows, problem.value_heads, problem.key_dim,
                                       problem.value_dim};
   if (inputs.documents().schedule->head_split != nullptr) {
-    signature.insert(signature.end(),
-                     {problem.key_heads, call.inputs.initial_state.present(), call.final_state.present()});
+    signature.insert(signature.end(), {problem.key_heads, states[0].present(), states[1].present()});
     for (const TensorView* view : {&problem.k, &problem.g, &problem.beta})
       signature.push_back(static_cast<int>(view->dtype));
   }
   return signature;
+}
+
+std::vector<std::int64_t> signature_of(const DeltaRuleForward& call, const CheckedInputs& inputs) {
+  return signature_of(inputs, {call.inputs.initial_state, call.final_state});
+}
+
+std::vector<std::int64_t> signature_of(const DeltaRuleBackward& call, const CheckedInputs& inputs) {
+  return backward_of(signature_of(inputs, {call.grad_final_state, call.grad_initial_state}));
 }
 
 template <class Call>
@@ -69,6 +76,15 @@ template <class Call>
 void launch(const Call& call, const Execution& execution) {
   const CheckedInputs inputs(call);
   Launcher::launch(inputs.checker(), inputs.keys(), execution, steps_of(call, inputs));
+}
+
+/// For a call that may have a context.
+template <class Call>
+void launch_together(const Call& call, const Execution& execution) {
+  if (call.inputs.context == nullptr) return launch(call, execution);
+  const CheckedInputs inputs(call);
+  Launcher::launch(inputs.checker(), inputs.keys(), execution,
+                   agreed(inputs.checker(), call.inputs.context, signature_of(call, inputs), steps_of(call, inputs)));
 }
 
 }  // namespace
@@ -84,14 +100,8 @@ std::size_t workspace_bytes(const DeltaRuleBackward& call, int threads) { return
 std::size_t workspace_bytes(const StateSummary& call, int threads) { return measure(call, threads); }
 std::size_t workspace_bytes(const StateGradientSummary& call, int threads) { return measure(call, threads); }
 
-void run(const DeltaRuleForward& call, const Execution& execution) {
-  if (call.inputs.context == nullptr) return launch(call, execution);
-  const CheckedInputs inputs(call);
-  Launcher::launch(inputs.checker(), inputs.keys(), execution,
-                   agreed(inputs.checker(), call.inputs.context, signature_of(call, inputs), steps_of(call, inputs)));
-}
-
-void run(const DeltaRuleBackward& call, const Execution& execution) { launch(call, execution); }
+void run(const DeltaRuleForward& call, const Execution& execution) { launch_together(call, execution); }
+void run(const DeltaRuleBackward& call, const Execution& execution) { launch_together(call, execution); }
 void run(const StateSummary& call, const Execution& execution) { launch(call, execution); }
 void run(const StateGradientSummary& call, const Execution& execution) { launch(call, execution); }
 

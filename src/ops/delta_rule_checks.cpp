@@ -1,7 +1,6 @@
 #include "ops/delta_rule_checks.h"
 
 #include <cmath>
-#include <limits>
 
 #include "ops/backends.h"
 #include "parallel/executor.h"
@@ -9,6 +8,10 @@
 
 namespace deltarelay {
 namespace {
+
+static_assert(limits::kHeadSize <= kMaxHeadDim);
+static_assert(limits::kTokens + limits::kDocuments < std::int64_t{1} << 30,
+              "CUDA kernels add two such counts in an int");
 
 TensorView without_unit_dims(TensorView view) {
   for (int dim = view.dims - 1; dim >= 0; --dim) {
@@ -88,16 +91,7 @@ void CheckedInputs::check_heads(Argument values) {
   check_.same_dtype(values, keys());
   check_.same_device(values, keys());
 
-  for (const Argument& argument : {keys(), values}) {
-    const std::int64_t heads = argument.view.shape[2];
-    const std::int64_t head_dim = argument.view.shape[3];
-    if (heads < 1 || heads > std::numeric_limits<int>::max()) {
-      check_.fail(argument.name, " must have from 1 to 2^31 - 1 heads, got ", heads);
-    }
-    if (head_dim < 1 || head_dim > kMaxHeadDim) {
-      check_.fail(argument.name, " must have a head size from 1 to ", kMaxHeadDim, ", got ", head_dim);
-    }
-  }
+  for (const Argument& argument : {keys(), values}) check_.heads(argument);
   if (value_heads % key_heads != 0) {
     check_.fail(values.name, " must have a multiple of the ", key_heads, " heads of k, got ", value_heads);
   }

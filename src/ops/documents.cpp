@@ -63,6 +63,7 @@ Documents shard_documents(const Checker& check, Argument tokens, const Context& 
 
 Documents checked_documents(const Checker& check, Argument tokens, const TensorView& cu_seqlens,
                             const TensorView& cu_seqlens_cpu, const Context* context) {
+  check.extent(tokens.name, tokens.view.shape[0], tokens.view.shape[1], 1);
   if (context != nullptr) return shard_documents(check, tokens, *context);
   Documents documents = packed_documents(check, tokens, {"cu_seqlens", cu_seqlens}, {"cu_seqlens_cpu", cu_seqlens_cpu});
   documents.batch = tokens.view.shape[0];
@@ -77,14 +78,16 @@ const parallel::Schedule& checked_schedule(const Checker& check, const Context& 
       (context.options().num_decodes > 0 || std::ranges::any_of(context.schedules().row().layout.shards, is_padded))) {
     check.fail(name, " must have a batch size of 1 where the context has padding or decodes, got ", batch);
   }
+  check.extent("cp_context", batch, context.tokens(), context.schedules().row().layout.documents);
   return context.schedules().batch(batch);
 }
 
 void compare_calls(const Checker& check, const Context& context, const std::vector<std::int64_t>& signature) {
   if (!context.options().check_calls) return;
+  ++context.schedules().compared_calls;
   parallel::agree<RuntimeError>(check, *context.schedules().row().communicator,
                                 {{"the op", parallel::fingerprint(check.op())},
-                                 {"the sizes, types and states", parallel::fingerprint(signature)}});
+                                 {"the direction, sizes, types and states", parallel::fingerprint(signature)}});
 }
 
 }  // namespace deltarelay

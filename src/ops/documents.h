@@ -39,6 +39,12 @@ const parallel::Schedule& checked_schedule(const Checker& check, const Context& 
 /// `signature` holds the sizes, types and options that a call's messages depend on.
 void compare_calls(const Checker& check, const Context& context, const std::vector<std::int64_t>& signature);
 
+/// A backward's signature, which matches no forward's.
+inline std::vector<std::int64_t> backward_of(std::vector<std::int64_t> signature) {
+  signature.push_back(-1);
+  return signature;
+}
+
 /// The steps, after the ranks have compared their calls if the context asks for that. By then every check has passed.
 template <class Steps>
 auto agreed(const Checker& check, const Context* context, std::vector<std::int64_t> signature, const Steps& steps) {

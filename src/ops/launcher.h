@@ -131,6 +131,7 @@ class Launcher {
   Launcher(const Checker& check, Argument model, int threads)
       : backend_(backend_for(check, model)), device_(model.view.device), execution_{.threads = threads} {
     if (threads < 0) check.fail("threads must be at least 0, got ", threads);
+    check.at_most("a call", threads, limits::kThreads, "threads");
   }
 
   template <class Params>

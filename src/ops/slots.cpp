@@ -71,6 +71,7 @@ Sequences checked_sequences(const Checker& check, Argument tokens, const Documen
   const Argument accepted{"num_accepted_tokens", slots.num_accepted_tokens};
   const Argument checkpoints{"checkpoint_indices", slots.checkpoint_indices};
   const std::int64_t count = documents.count;
+  check.at_most("the pool", pool_slots, limits::kDocuments, "slots");
   Sequences sequences{.count = count,
                       .tokens = documents.tokens,
                       .slots = states.view.present() ? pool_slots : count,

@@ -44,7 +44,8 @@ void agree(const Checker& check, Communicator& communicator, std::initializer_li
   for (const Term& term : terms) own.values.at(count++) = term.value;
   const std::vector<Declaration> all = declare(communicator, own);
   for (std::size_t rank = 0; rank < all.size(); ++rank) {
-    if (all[rank].valid == 0) check.fail<Error>("every rank must pass valid arguments, got an error on rank ", rank);
+    if (all[rank].valid == 0)
+      check.fail<Error>("every rank must have valid arguments and enough memory, got an error on rank ", rank);
     for (std::size_t index = 0; index < count; ++index) {
       if (all[rank].values[index] == all[0].values[index]) continue;
       check.fail<Error>(terms.begin()[index].name,

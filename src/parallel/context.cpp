@@ -13,6 +13,7 @@ Context::Context(const TensorView& cu_seqlens, const std::shared_ptr<Communicato
   if (communicator == nullptr) check.fail("communicator must be given, got a null pointer");
   const int rank = communicator->rank();
   const int ranks = communicator->size();
+  check.ranks(ranks);
   if (rank < 0 || rank >= ranks) check.fail("communicator must have a rank in [0, ", ranks, "), got ", rank);
 
   std::vector<std::int64_t> boundaries;
@@ -21,7 +22,7 @@ Context::Context(const TensorView& cu_seqlens, const std::shared_ptr<Communicato
     const parallel::Strategy strategy = parallel::checked_strategy(check, options, ranks);
     schedules_ = std::make_shared<const parallel::Schedules>(
         communicator, parallel::checked_layout(check, options, boundaries, ranks), strategy);
-  } catch (const std::invalid_argument&) {
+  } catch (...) {
     parallel::refuse(*communicator);
     throw;
   }
@@ -45,6 +46,8 @@ std::int64_t Context::tokens() const { return schedules_->row().layout.tokens; }
 const std::vector<Range>& Context::shard() const { return schedules_->row().shard().ranges; }
 
 std::int64_t Context::copied_tokens() const { return schedules_->row().shard().copied_tokens; }
+
+std::int64_t Context::compared_calls() const { return schedules_->compared_calls; }
 
 void Context::refuse_call() const {
   if (options_.check_calls) parallel::refuse(*schedules_->row().communicator);

@@ -139,7 +139,7 @@ constexpr std::int64_t kTokenBytes = 2;
 
 Layout layout_of(const Checker& check, std::vector<std::int64_t>& boundaries, int ranks,
                  const ContextOptions& options) {
-  if (ranks < 1) check.fail("ranks must be at least 1, got ", ranks);
+  check.ranks(ranks);
   const TensorView cu_seqlens = TensorView::contiguous(boundaries.data(), DType::int64, {}, {std::ssize(boundaries)});
   return checked_layout(check, options, check.boundaries({"cu_seqlens", cu_seqlens}), ranks);
 }
@@ -210,9 +210,6 @@ AttentionForecast forecast(std::vector<std::int64_t> boundaries, int ranks, cons
   const int degree = strategy.ulysses_degree;
   check_heads(check, layer.heads, "ulysses_degree", degree);
   check_heads(check, layer.heads, "the key heads", layer.key_heads);
-  if (layout.tokens > kMaxAttentionTokens) {
-    check.fail("documents must have at most ", kMaxAttentionTokens, " tokens for attention, got ", layout.tokens);
-  }
   const AttentionPlanner planner(layout, degree, strategy.attention_method, layer.window);
   const AttentionMethod automatic = AttentionPlanner(layout, degree, {}, layer.window).method();
   AttentionForecast result{.method = name_of(planner.method()), .is_automatic = planner.method() == automatic};

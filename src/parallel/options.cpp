@@ -1,7 +1,6 @@
 #include "parallel/options.h"
 
 #include <array>
-#include <limits>
 
 namespace deltarelay::parallel {
 namespace {
@@ -35,11 +34,11 @@ std::vector<std::int64_t> checked_shard_sizes(const Checker& check, const Contex
   }
   std::int64_t total = 0;
   for (const std::int64_t size : sizes) {
-    if (size < 0 || size > std::numeric_limits<std::int64_t>::max() - total) {
-      check.fail("shard_sizes must be counts of tokens, got ", size);
-    }
+    if (size < 0) check.fail("shard_sizes must be counts of tokens, got ", size);
+    check.at_most("shard_sizes", size, limits::kTokens, "tokens");
     total += size;
   }
+  check.at_most("shard_sizes", total, limits::kTokens, "tokens");
   if (total < tokens) check.fail("shard_sizes must cover the ", tokens, " tokens of cu_seqlens, got a sum of ", total);
   return sizes;
 }
@@ -52,6 +51,7 @@ const char* name_of(AttentionMethod method) { return method == AttentionMethod::
 
 Layout checked_layout(const Checker& check, const ContextOptions& options, std::span<const std::int64_t> boundaries,
                       int ranks) {
+  check.at_most("cu_seqlens", boundaries.back(), limits::kTokens, "tokens");
   const std::string& name = options.layout;
   if (name != "contiguous" && name != "per_document" && name != "zigzag") {
     check.fail("layout must be 'contiguous', 'per_document' or 'zigzag', got '", name, "'");

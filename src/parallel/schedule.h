@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -59,6 +60,8 @@ class Schedules {
   [[nodiscard]] const Schedule& batch(std::int64_t rows) const;
   [[nodiscard]] const AttentionPlan& attention(const AttentionWindow& window) const;
   [[nodiscard]] int ulysses_degree() const { return strategy_.ulysses_degree; }
+
+  mutable std::atomic<std::int64_t> compared_calls = 0;  ///< See `Context::compared_calls`.
 
  private:
   Strategy strategy_;

@@ -87,7 +87,6 @@ def test_a_pool(device, kind, phase):
     case.slots = {"state_indices": [0, 1, 2]}
     if phase == "prefill":
         case.slots |= {"checkpoint_indices": [[3], [4], [5]], "checkpoint_every": lengths[1] - 100}
-    if (kind, phase) != ("convolution", "decode"):
         case.others["batch_invariant"] = True
     begin, end = case.boundaries[1:3]
     single = replace(

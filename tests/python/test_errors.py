@@ -22,7 +22,7 @@ BAD_VALUES = [
     ({"v": ones(1, 10, 3, 6)}, "v must have a multiple of the 2 heads of k, got 3"),
     ({"v": ones(1, 10, 4, 257)}, "v must have a head size from 1 to 256, got 257"),
     ({"k": ones(1, 10, 2, 0)}, "k must have a head size from 1 to 256, got 0"),
-    ({"k": ones(1, 10, 0, 8)}, "k must have from 1 to 2^31 - 1 heads, got 0"),
+    ({"k": ones(1, 10, 0, 8)}, "k must have from 1 to 65536 heads, got 0"),
     ({"g": ones(1, 10, 4, 1)}, "g must have shape [B, T, HV"),
     ({"beta": ones(1, 10, 2)}, "beta must have shape [B, T, HV] = [1, 10, 4], got [1, 10, 2]"),
     ({"beta": ones(1, 10, 4).to("meta")}, "beta must be a dense tensor on cpu or cuda, got torch.strided on meta"),
@@ -101,17 +101,6 @@ def test_unknown_keyword(rule):
 def test_intermediate_states_are_refused():
     with pytest.raises(ValueError, match="return_intermediate_states must be False"):
         deltarelay.chunk_kda(**good_inputs("kda"), return_intermediate_states=True)
-
-
-def test_decay_passed_where_its_log_belongs(device, rule):
-    inputs = make_case(device, rule, [10], "typical", padding=2).inputs
-    inputs["g"][:, 10:] = 1
-    options = {"cu_seqlens": torch.tensor([0, 10], device=device), "check_values": True}
-    OPS[rule](**inputs, **options)
-    with pytest.raises(ValueError, match="the decay itself was passed instead of its log"):
-        OPS[rule](**inputs | {"g": inputs["g"].exp()}, **options)
-    with pytest.raises(ValueError, match="must start at 0"):
-        OPS[rule](**inputs, **options | {"cu_seqlens": torch.tensor([1, 10], device=device)})
 
 
 def test_summaries_name_themselves(rule):

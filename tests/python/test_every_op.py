@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from calls import DIMS, OPS, RECURRENCES, TRAINING, actual, assert_right, check, expected, make_call, on_every_kernel
-from cases import assert_same_bits, on_first_axis, with_extreme_gate
+from cases import assert_same_bits, fuse_beta, fuse_gate, on_first_axis, with_extreme_gate
 from ranks import whole
 
 
@@ -198,6 +198,29 @@ def test_the_same_call_gives_the_same_bits(device, op):
         return torch.stack(agreements).all().item()
 
     assert all(on_every_kernel(call, repeat).values())
+
+
+@each(RECURRENCES)
+def test_decay_passed_where_its_log_belongs(device, op):
+    call = make_call(device, op, [10], sizes=(8, 8), padding=2)
+    call.tensors["g"][:, 10:], call.options["check_values"] = 1, True
+    actual(call)
+    for name, change, message in (
+        ("g", torch.exp, "the decay itself was passed instead of its log"),
+        ("g", torch.log, "g must hold numbers, got NaN at token 0"),
+        ("beta", torch.logit, "it has not been through its sigmoid"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            actual(replace(call, tensors=call.tensors | {name: change(call.tensors[name])}))
+    with pytest.raises(ValueError, match="cu_seqlens must start at 0"):
+        actual(replace(call, boundaries=[1, 10]))
+
+
+def test_the_check_of_values_passes_raw_gates_and_the_padding_of_a_shard(device):
+    call = make_call(device, "kda-training", [10], sizes=(64, 8), padding=9, changes=[fuse_gate, fuse_beta])
+    call.tensors["g"][:, 10:], call.options["check_values"] = torch.nan, True
+    assert call.tensors["g"][:, :10].max() > 0 > call.tensors["beta"].min()
+    assert whole(actual, call, 3, shard_sizes=[4, 10, 5])["output"].isfinite().all()
 
 
 @pytest.mark.gpu

@@ -1,0 +1,28 @@
+"""Brings to the host what the library needs to judge the values of a call."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from . import _native
+from ._arguments import Options, Tensors, on_host
+
+
+def refuse_bad_values(op: str, tensors: Tensors, options: Options, context: _native.Context | None = None) -> None:
+    """What `check_values` asks for. It reads values, which a compiler must not trace."""
+    (torch.compiler.disable(_judge) if torch.compiler.is_compiling() else _judge)(op, tensors, options, context)
+
+
+def _judge(op: str, tensors: Tensors, options: Options, context: _native.Context | None) -> None:
+    gates = tensors.g, tensors.beta
+    # The op itself names a bad type or shape.
+    if all(isinstance(x, Tensor) and x.is_floating_point() and x.dim() >= 3 and x.numel() > 0 for x in gates):
+        g, beta = map(_extremes, gates)
+        on_cpu = Tensors(None, g, None, g, beta, cu_seqlens=on_host(tensors.cu_seqlens))
+        _native.check_values(op, on_cpu, options, context)
+
+
+def _extremes(x: Tensor) -> Tensor:
+    """Each token's least and greatest value, as [B, T, 2]."""
+    return torch.stack(x.detach().flatten(2).aminmax(dim=2), 2).float().cpu()

@@ -1,0 +1,110 @@
+"""Running out of memory raises, and the next call works."""
+
+import resource
+from contextlib import contextmanager, nullcontext
+from itertools import count
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from calls import DIMS, OPS, TRAINING, actual, make_call
+from cases import assert_same_bits
+from deltarelay._context import context_over
+from ranks import on_contexts, on_threads
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_a_result_that_no_machine_can_hold(device, op):
+    call = make_call(device, op, [2], heads=(1, 1), states=False)
+    want = actual(call)
+
+    def stretch(name, x):
+        """To 10^8 tokens and 8,192 heads, without memory of their own."""
+        if name == "weight":
+            return x[:1].expand(2**20, -1)
+        if DIMS.get(name) != 1:
+            return x[:, :1].expand(-1, 2**20, -1)
+        return x[:, :1, :1].expand(1, 10**8, 2**20 if call.mixer == "convolution" else 2**13, *x.shape[3:])
+
+    huge = call.with_tensors(stretch)
+    huge.boundaries = [0] * 10**6 if call.phase in ("summaries", "transitions") else [0, 10**8]
+    with pytest.raises(RuntimeError, match=r"out of memory|can't allocate memory"):
+        actual(huge)
+    assert_same_bits(actual(call), want)
+
+
+class FailingAllocation(TorchDispatchMode):
+    """Fails one of the allocations that the library makes on this thread."""
+
+    def __init__(self, index):
+        super().__init__()
+        self.left = index
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        if function is torch.ops.aten.new_empty.default:
+            self.left -= 1
+            if self.left == -1:
+                raise torch.OutOfMemoryError("out of memory")
+        return function(*arguments, **keywords or {})
+
+
+@pytest.mark.parametrize("degree", [1, 2])
+@pytest.mark.parametrize("op", TRAINING)
+def test_any_allocation_that_fails_on_one_rank_raises_on_all(device, op, degree):
+    call = make_call(device, op, [5, 30], heads=(2, 2), sizes=(8, 8))
+
+    def work(context):
+        fails, want = context.shard(torch.arange(35), 0)[0] == 0, actual(call, context)
+        for failures in count():
+            try:
+                with FailingAllocation(failures) if fails else nullcontext():
+                    got = actual(call, context)
+            except RuntimeError as error:
+                messages.append((bool(fails), str(error)))
+            else:
+                assert_same_bits(got, want)
+                return failures
+
+    messages = []
+    failures = on_contexts(2, call.boundaries, work, check_calls=True, ulysses_degree=degree)
+    assert failures[0] == failures[1] >= 6  # Results and gradients.
+    assert all(("out of memory" if fails else "got an error on rank 0") in message for fails, message in messages)
+
+
+@contextmanager
+def little_address_space():
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (used + 2**28, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
+
+
+MANY_BOUNDARIES = torch.zeros(1, dtype=torch.int32).expand(50_000_000)  # The library's own copy takes 400 MB.
+
+
+@pytest.mark.parametrize("op", TRAINING)
+def test_the_host_runs_out_within_the_library(op):
+    call = make_call("cpu", op, [2], sizes=(8, 8), states=False)
+    want = actual(call)
+    with little_address_space(), pytest.raises(MemoryError):
+        actual(call, cu_seqlens=MANY_BOUNDARIES)
+    assert_same_bits(actual(call), want)
+
+
+def test_the_host_runs_out_while_one_rank_builds_its_context():
+    def work(communicator):
+        boundaries = torch.tensor([0, 4])
+        if communicator.rank == 1:
+            with little_address_space(), pytest.raises(MemoryError):
+                context_over(communicator, MANY_BOUNDARIES)
+        else:
+            with pytest.raises(ValueError, match="enough memory, got an error on rank 1"):
+                context_over(communicator, boundaries)
+        return context_over(communicator, boundaries).shard(torch.arange(4), 0).tolist()
+
+    assert on_threads(2, work) == [[0, 1], [2, 3]]
