@@ -6,6 +6,7 @@ python benchmarks/scaling.py --device cpu    # on one thread, in processor time
 
 import argparse
 import ctypes
+import gc
 import random
 import re
 import statistics
@@ -61,8 +62,9 @@ class Workload:
         tensors = [x[:, : boundaries[-1]] for x in self.tokens]
         q, k, v, kda_gate, beta, gdn_gate = tensors if context is None else map(context.shard, tensors)
         cu_seqlens = torch.tensor(boundaries, device=self.device) if context is None else None
-        x, packed = v.flatten(2), {"cu_seqlens": cu_seqlens}
-        split = packed | {"cp_context": context}
+        x = v.flatten(2)
+        packed: dict[str, Any] = {"cu_seqlens": cu_seqlens}
+        split: dict[str, Any] = packed | {"cp_context": context}
         if op == "gdn":
             return training(partial(deltarelay.chunk_gated_delta_rule, **split), v, q, k, v, gdn_gate, beta)
         if op == "kda":
@@ -70,8 +72,8 @@ class Workload:
         if op == "convolution":
             return training(partial(deltarelay.causal_conv1d, activation="silu", **split), x, x, self.weight)
         if op == "attention":
-            options = {"cu_seqlens_q": cu_seqlens, "window": (WINDOW, 0), "return_stats": True, "cp_context": context}
-            return training(partial(deltarelay.varlen_attention, **options), v[0], q[0], k[0], v[0])
+            attend = partial(deltarelay.varlen_attention, window=(WINDOW, 0), return_stats=True, cp_context=context)
+            return training(partial(attend, cu_seqlens_q=cu_seqlens), v[0], q[0], k[0], v[0])
         if op == "gdn decoding":
             return partial(deltarelay.fused_recurrent_gated_delta_rule, q, k, v, gdn_gate, beta=beta, **packed)
         if op == "kda decoding":
@@ -105,7 +107,8 @@ def host_mib(field: str) -> float:
 
 
 def resident_mib() -> float:
-    """Less what the C library has kept of freed memory."""
+    """Less what Python and the C library have kept of freed memory."""
+    gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     return host_mib("VmRSS")
 
