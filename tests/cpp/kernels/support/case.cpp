@@ -74,13 +74,14 @@ Values make_keys(const Case& test, Random& random) {
 Values make_log_decay(const Case& test, Random& random) {
   const std::int64_t channels = test.decay_channels();
   const int lasting = lasting_key_heads(test) * (test.value_heads / test.key_heads);
-  Values gates(test.total_tokens() * test.value_heads * channels);
+  const std::int64_t tokens = test.total_tokens();
+  Values gates(tokens * test.value_heads * channels);
   for (int head = 0; head < test.value_heads; ++head) {
     const double rate = 1 + 15 * random.uniform();
     Values steps(channels);
     for (double& step : steps) step = 1e-3 * std::pow(100.0, random.uniform());
     const double slowdown = head < lasting ? 1e-5 : (test.regime == Regime::repeated ? 1e-3 : 1);
-    for (std::int64_t token = 0; token < test.total_tokens(); ++token) {
+    for (std::int64_t token = 0; token < tokens; ++token) {
       const double steepest = random.uniform() < 0.3 ? -30 : 0;
       for (std::int64_t channel = 0; channel < channels; ++channel) {
         gates[(token * test.value_heads + head) * channels + channel] =

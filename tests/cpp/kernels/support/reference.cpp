@@ -41,9 +41,13 @@ Values read(const Values& state, const Values& x) {
   return result;
 }
 
-void apply_decay(Values& state, const Values& decay) {
+/// state = diag(decay) before. The two may be the same.
+void apply_decay(Values& state, const Values& before, const Values& decay) {
+  const std::size_t width = before.size() / decay.size();
+  state.resize(before.size());
   for (std::size_t row = 0; row < decay.size(); ++row) {
-    for (double& value : row_of(state, row, state.size() / decay.size())) value *= decay[row];
+    std::ranges::transform(row_of(before, row, width), row_of(state, row, width).begin(),
+                           [factor = decay[row]](double value) { return factor * value; });
   }
 }
 
@@ -52,9 +56,9 @@ void add_outer(Values& state, double factor, const Values& x, std::span<const do
   for (std::size_t row = 0; row < x.size(); ++row) add_scaled(row_of(state, row, y.size()), factor * x[row], y);
 }
 
-/// S <- diag(decay) S, then S <- S + beta k (v - S^T k)^T. Returns v - S^T k.
-Values step(Values& state, const Token& token, const Values& v) {
-  apply_decay(state, token.decay);
+/// S <- diag(decay) before, then S <- S + beta k (v - S^T k)^T. Returns v - S^T k.
+Values step(Values& state, const Values& before, const Token& token, const Values& v) {
+  apply_decay(state, before, token.decay);
   Values residual = v;
   add_scaled(residual, -1, read(state, token.k));
   add_outer(state, token.beta, token.k, residual);
@@ -66,7 +70,7 @@ Values step_back(Values& grad_state, const Token& token, std::span<const double>
   add_outer(grad_state, 1, token.q, grad_output);
   Values grad_update = read(grad_state, token.k);
   add_outer(grad_state, -token.beta, token.k, grad_update);
-  apply_decay(grad_state, token.decay);
+  apply_decay(grad_state, grad_state, token.decay);
   return grad_update;
 }
 
@@ -103,7 +107,7 @@ class Chain {
     Values state = read_state(inputs_.initial_state);
     for (std::int64_t index = 0; index < std::ssize(tokens_); ++index) {
       if (test_.backward && index % kInterval == 0) checkpoints_.push_back(state);
-      step(state, tokens_[index], tokens_[index].v);
+      step(state, state, tokens_[index], tokens_[index].v);
       std::ranges::copy(read(state, tokens_[index].q), value_row(results_["output"], index).begin());
     }
     if (test_.final_state) write_state(results_["final_state"], state);
@@ -117,8 +121,8 @@ class Chain {
       const std::int64_t last = std::min(first + kInterval, std::ssize(tokens_)) - 1;
       states[0] = checkpoints_[first / kInterval];
       for (std::int64_t index = first; index <= last; ++index) {
-        Values& state = states[index - first + 1] = states[index - first];
-        residuals[index - first] = step(state, tokens_[index], tokens_[index].v);
+        residuals[index - first] =
+            step(states[index - first + 1], states[index - first], tokens_[index], tokens_[index].v);
       }
       for (std::int64_t index = last; index >= first; --index) {
         const auto grad_output = value_row(inputs_.grad_output, index);
@@ -136,8 +140,8 @@ class Chain {
     Values transition(key_dim * key_dim);
     for (std::size_t row = 0; row < key_dim; ++row) transition[row * key_dim + row] = 1;
     for (const Token& token : tokens_) {
-      step(state, token, token.v);
-      if (test_.transition) step(transition, token, Values(key_dim));
+      step(state, state, token, token.v);
+      if (test_.transition) step(transition, transition, token, Values(key_dim));
     }
     for (std::int64_t index = std::ssize(tokens_) - 1; index >= 0; --index) {
       step_back(gradient, tokens_[index], value_row(inputs_.grad_output, index));
