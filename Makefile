@@ -3,35 +3,63 @@ PYTHON ?= python3
 CUDA ?= AUTO
 CMAKE_OPTIONS ?=
 FILES ?=
+STEPS ?=
 JOBS ?= $(shell nproc)
 
 VENV := $(CURDIR)/.venv
 BUILD := $(CURDIR)/build
+SANITIZED := $(BUILD)/sanitized
 OLDEST := $(VENV)/oldest-transformers
 BASE_PYTHON := $(shell command -v $(PYTHON))
 export PATH := $(VENV)/bin:$(PATH)
 VENV_PYTHON := $(VENV)/bin/python
 PYTEST := $(VENV_PYTHON) -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+CTEST := ctest --parallel $(JOBS) --output-on-failure --no-tests=error
 SITE_PACKAGES = $$($(VENV_PYTHON) -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
-CONFIGURE := cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DDELTARELAY_CUDA=$(CUDA) -DDELTARELAY_PYTHON=ON \
-	-DPython_EXECUTABLE=$(VENV_PYTHON) $(CMAKE_OPTIONS) \
-	$(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_CUDA_COMPILER_LAUNCHER=ccache)
 CXX_FILES = $(shell find include src python tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: demo test lint format library clean
+# With paths relative to the checkout, the wheel's build and a fresh clone both hit the compiler cache.
+export CCACHE_BASEDIR ?= $(CURDIR)
+export CCACHE_NOHASHDIR ?= 1
+OPTIONS := $(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_CUDA_COMPILER_LAUNCHER=ccache) \
+	$(CMAKE_OPTIONS)
+CMAKE := cmake -S . -G Ninja --log-level=WARNING $(OPTIONS)
+CONFIGURE := $(CMAKE) -B $(BUILD) -DDELTARELAY_CUDA=$(CUDA) -DDELTARELAY_PYTHON=ON -DPython_EXECUTABLE=$(VENV_PYTHON)
+
+.PHONY: demo test python-test cpp-test thread-test install-test gpu-test lint format library clean
 .NOTPARALLEL:
 
 demo: library
 	GLOO_SOCKET_IFNAME=lo OMP_NUM_THREADS=$$(( ($(JOBS) + 1) / 2 )) $(VENV_PYTHON) -m torch.distributed.run \
 		--standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/train_split.py $(FILES)
 
-test: $(VENV)/installed-build $(VENV)/installed-test $(OLDEST)/installed
-	$(CONFIGURE) -DDELTARELAY_TESTS=ON
-	cmake --build $(BUILD) --parallel $(JOBS)
-	ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
-	$(PYTEST)
+test: python-test thread-test cpp-test install-test
+
+python-test: library $(VENV)/installed-test $(OLDEST)/installed
+	$(PYTEST) -m 'not large'
 	PYTHONPATH=$(OLDEST) $(PYTEST) -p no:huggingface_hub tests/python/test_hf.py tests/python/test_hf_ranks.py \
 		-k 'not fsdp and not compiled'
+
+# For speed, a report shows only two frames of an allocation. A test that is run by hand shows them all.
+cpp-test: $(VENV)/installed-build
+	$(CMAKE) -B $(SANITIZED) -DDELTARELAY_CUDA=OFF -DDELTARELAY_TESTS=ON -DDELTARELAY_SANITIZE=ON
+	cmake --build $(SANITIZED) --parallel $(JOBS)
+	OMP_WAIT_POLICY=passive ASAN_OPTIONS=malloc_context_size=2:quarantine_size_mb=32 $(CTEST) --test-dir $(SANITIZED)
+
+thread-test: $(VENV)/installed-build
+	$(CONFIGURE) -DDELTARELAY_TESTS=ON
+	cmake --build $(BUILD) --parallel $(JOBS) --target thread_tests
+	$(CTEST) --test-dir $(BUILD) --label-regex ordinary
+
+# The wheel is built beside build/ and with its compiler, tools and options, so that ccache has every object. pip reads
+# PIP_NO_BUILD_ISOLATION inverted: 0 turns the isolation off.
+install-test: library
+	CXX=$${CXX:-c++} DELTARELAY_CUDA=$(CUDA) CMAKE_ARGS='$(OPTIONS)' CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) \
+		SKBUILD_BUILD_DIR=$(BUILD)-wheel PIP_NO_BUILD_ISOLATION=0 \
+		$(VENV_PYTHON) scripts/check_install.py wheel cmake --build $(BUILD)
+
+gpu-test: library $(VENV)/installed-test
+	PYTHON=$(VENV_PYTHON) scripts/gpu_test.sh $(STEPS)
 
 library: $(VENV)/installed-build
 	$(CONFIGURE)
@@ -43,18 +71,18 @@ lint: $(VENV)/installed-build $(VENV)/installed-lint
 	ruff format --check .
 	ruff check .
 	mypy
-	$(VENV_PYTHON) cmake/tidy.py $(BUILD) --jobs $(JOBS)
+	$(VENV_PYTHON) scripts/tidy.py $(BUILD) --jobs $(JOBS)
 
 format: $(VENV)/installed-lint
 	clang-format -i $(CXX_FILES)
 	ruff format .
 
 clean:
-	rm -rf $(BUILD) $(VENV)
+	rm -rf $(BUILD) $(BUILD)-wheel $(VENV)
 
 $(VENV)/installed-torch:
 	$(BASE_PYTHON) -m venv $(VENV)
-	$(BASE_PYTHON) cmake/find_torch.py > $(SITE_PACKAGES)/reused_torch.pth
+	$(BASE_PYTHON) scripts/find_torch.py > $(SITE_PACKAGES)/reused_torch.pth
 	echo $(BUILD)/python > $(SITE_PACKAGES)/deltarelay.pth
 	$(VENV_PYTHON) -m pip install --disable-pip-version-check 'torch>=2.11' numpy
 	touch $@

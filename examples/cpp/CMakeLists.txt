@@ -1,9 +1,13 @@
-# Builds against an installed deltarelay, or as part of its tests. Each example is built where its transport is found.
+# Builds against an installed deltarelay, or as part of its tests. MPI and NCCL are each used where they are found.
 cmake_minimum_required(VERSION 3.25)
 project(deltarelay_examples LANGUAGES CXX)
 if(NOT TARGET deltarelay::deltarelay)
   find_package(deltarelay REQUIRED)
 endif()
+
+find_package(Threads REQUIRED)
+add_executable(running_mean running_mean.cpp)
+target_link_libraries(running_mean PRIVATE deltarelay::deltarelay Threads::Threads)
 
 set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI QUIET COMPONENTS CXX)

@@ -11,6 +11,10 @@ target_link_libraries(deltarelay_internal PUBLIC OpenMP::OpenMP_CXX)
 add_library(deltarelay_cpu_kernel_options INTERFACE)
 target_link_libraries(deltarelay_cpu_kernel_options INTERFACE deltarelay_options)
 target_compile_options(deltarelay_cpu_kernel_options INTERFACE -O2 -ffp-contract=off -fno-math-errno -Wno-psabi)
+if(DELTARELAY_SANITIZE)
+  # That check would keep every temporary vector out of the registers.
+  target_compile_options(deltarelay_cpu_kernel_options INTERFACE -fno-sanitize-address-use-after-scope)
+endif()
 
 function(deltarelay_add_cpu_target name)
   add_library(deltarelay_cpu_${name} OBJECT targets/${name}.cpp)

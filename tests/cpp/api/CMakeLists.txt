@@ -17,6 +17,7 @@ if(TARGET mpi_split)
   set(settings MCA_rmaps_base_oversubscribe=1 ALLOW_RUN_AS_ROOT=1 ALLOW_RUN_AS_ROOT_CONFIRM=1 MCA_plm=isolated
     MCA_pml=ob1 MCA_btl=self,vader MCA_btl_vader_single_copy_mechanism=none MCA_oob_tcp_if_include=lo)
   list(TRANSFORM settings PREPEND OMPI_)
+  list(APPEND settings ASAN_OPTIONS=detect_leaks=0)  # Open MPI never frees what its plugins allocate.
   foreach(program mpi_split mpi_tests)
     add_test(NAME ${program} COMMAND ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} 4 $<TARGET_FILE:${program}>)
     set_tests_properties(${program} PROPERTIES ENVIRONMENT "${settings}" TIMEOUT 300)

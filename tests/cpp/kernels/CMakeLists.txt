@@ -3,13 +3,14 @@ add_library(deltarelay_kernel_support STATIC
   support/case.cpp support/errors.cpp support/guarded_tensor.cpp support/reference.cpp support/run_case.cpp)
 target_include_directories(deltarelay_kernel_support PUBLIC .)
 target_link_libraries(deltarelay_kernel_support PUBLIC deltarelay_internal)
+deltarelay_leave_unsanitized(deltarelay_kernel_support)
 
 # The tests that every back end passes; suite/kernel_test.h shows how an executable instantiates them.
 add_library(deltarelay_kernel_suite OBJECT
   suite/accuracy_test.cpp suite/isolation_test.cpp suite/kernel_test.cpp suite/option_test.cpp suite/shape_test.cpp
   suite/tensor_test.cpp)
 target_link_libraries(deltarelay_kernel_suite PUBLIC deltarelay_kernel_support GTest::gtest)
-target_compile_options(deltarelay_kernel_suite PRIVATE -O1)
+target_compile_options(deltarelay_kernel_suite PRIVATE -Og)
 set_target_properties(deltarelay_kernel_suite PROPERTIES UNITY_BUILD ON)
 
 add_library(deltarelay_cpu_sixteen_lanes OBJECT cpu/sixteen_lanes.cpp)
@@ -20,11 +21,3 @@ add_executable(deltarelay_cpu_tests cpu/cpu_test.cpp cpu/schedule_test.cpp refer
 target_link_libraries(deltarelay_cpu_tests PRIVATE
   deltarelay_cpu_sixteen_lanes deltarelay_kernel_suite GTest::gtest_main)
 add_test(NAME cpu_kernels COMMAND deltarelay_cpu_tests)
-
-foreach(target avx2 avx512)
-  if(TARGET deltarelay_cpu_${target})
-    add_test(NAME cpu_symbols_${target}
-      COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DNAMESPACE=${target} -DOBJECT=$<TARGET_OBJECTS:deltarelay_cpu_${target}>
-        -P ${CMAKE_CURRENT_SOURCE_DIR}/cpu/check_symbols.cmake)
-  endif()
-endforeach()

@@ -7,6 +7,10 @@
 #include <numeric>
 #include <stdexcept>
 
+#ifdef DELTARELAY_SANITIZE
+#include <sanitizer/asan_interface.h>
+#endif
+
 namespace deltarelay::testing {
 namespace {
 
@@ -135,6 +139,11 @@ GuardedBuffer::GuardedBuffer(const Backend& backend, std::size_t bytes) : bytes_
       static_cast<std::byte*>(backend.memory->allocate(total, kStorageAlignment)),
       [memory = backend.memory, total](std::byte* data) { memory->deallocate(data, total, kStorageAlignment); });
   std::fill_n(storage_.get(), total, kUnwritten);
+#ifdef DELTARELAY_SANITIZE
+  // Reading a guard is then an error too, except in this file, which is not instrumented.
+  __asan_poison_memory_region(storage_.get(), kGuardBytes);
+  __asan_poison_memory_region(storage_.get() + kGuardBytes + bytes, kGuardBytes);
+#endif
 }
 
 Buffer GuardedBuffer::buffer() const { return {storage_.get() + kGuardBytes, bytes_}; }

@@ -1,7 +1,8 @@
 """Runs clang-tidy on every C++ source of the project that a build folder compiles.
 
 That leaves out the sources whose toolkit or transport is not installed, and takes in the kernels through the emulator's
-wrappers. A source that passed is skipped until it, a file it includes, its flags, the checks or clang-tidy change.
+wrappers. A source of the library that a test compiles again is read only as the library compiles it.
+A source that passed is skipped until it, a file it includes, its flags, the checks or clang-tidy change.
 """
 
 import argparse
@@ -17,19 +18,23 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 PASSED = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "deltarelay" / "tidy"
+Entry = dict[str, str]
 
 
-def commands_by_source(build):
+def commands_by_source(build: Path) -> dict[Path, list[Entry]]:
     folders = [build, *(ROOT / name for name in ("examples", "python", "src", "tests"))]
     commands = defaultdict(list)
     for entry in json.loads((build / "compile_commands.json").read_text()):
         source = Path(entry["file"]).resolve()
         if source.suffix != ".cu" and any(source.is_relative_to(folder) for folder in folders):
             commands[source].append(entry)
-    return commands
+    return {
+        source: [entry for entry in entries if " -o tests/" not in entry["command"]] or entries
+        for source, entries in commands.items()
+    }
 
 
-def files_read(entry):
+def files_read(entry: Entry) -> list[Path]:
     words = shlex.split(entry["command"])
     output = words.index("-o")
     del words[output : output + 2]
@@ -37,7 +42,7 @@ def files_read(entry):
     return [Path(entry["directory"], name) for name in shlex.split(rule.replace("\\\n", " "))[1:]]
 
 
-def fingerprint(entries, settings):
+def fingerprint(entries: list[Entry], settings: bytes) -> str:
     """The same in every clone, wherever it lies."""
     digest = hashlib.sha256(settings)
     for entry in entries:
@@ -46,17 +51,20 @@ def fingerprint(entries, settings):
     return digest.hexdigest()
 
 
-def main():
+def main() -> bool:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("build", type=Path)
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     arguments = parser.parse_args()
     commands = commands_by_source(arguments.build.resolve())
-    tidy = ["clang-tidy", "--quiet", f"--config-file={ROOT / '.clang-tidy'}", f"-p={arguments.build}"]
+    chosen = arguments.build / "tidy" / "compile_commands.json"
+    chosen.parent.mkdir(exist_ok=True)
+    chosen.write_text(json.dumps([entry for entries in commands.values() for entry in entries]))
+    tidy = ["clang-tidy", "--quiet", f"--config-file={ROOT / '.clang-tidy'}", f"-p={chosen.parent}"]
     settings = subprocess.check_output(["clang-tidy", "--version"]) + (ROOT / ".clang-tidy").read_bytes()
     PASSED.mkdir(parents=True, exist_ok=True)
 
-    def check(source):
+    def check(source: Path) -> str:
         stamp = PASSED / fingerprint(commands[source], settings)
         if stamp.exists():
             return "unchanged"

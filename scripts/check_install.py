@@ -1,0 +1,124 @@
+"""Installs deltarelay outside the checkout by each of the named routes, and uses it there.
+
+A Python route installs into a new environment, which borrows this interpreter's PyTorch, and runs `deltarelay verify`
+on two ranks. pip, scikit-build-core and CMake take their usual settings from the environment.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import venv
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+PYTHON_ROUTES = ("wheel", "sdist", "git")
+
+
+def run(*command: str | Path, folder: Path) -> str:
+    """Returns the output, which is shown only on failure."""
+    result = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    if result.returncode:
+        raise SystemExit(f"{result.stdout}\n{' '.join(map(str, command))} exited with {result.returncode}")
+    return result.stdout
+
+
+def pip(python: str | Path, *arguments: str | Path, folder: Path) -> None:
+    run(python, "-m", "pip", "--disable-pip-version-check", *arguments, folder=folder)
+
+
+def hide_nvcc(folder: Path) -> None:
+    """Each folder on the path that holds nvcc gives way to one with links to everything else in it."""
+
+    def search_path() -> Iterator[Path]:
+        for index, entry in enumerate(map(Path, os.get_exec_path())):
+            if not (entry / "nvcc").exists():
+                yield entry
+                continue
+            links = folder / f"path-{index}"
+            links.mkdir()
+            for program in entry.iterdir():
+                if program.name != "nvcc":
+                    (links / program.name).symlink_to(program)
+            yield links
+
+    os.environ["PATH"] = os.pathsep.join(map(str, search_path()))
+    for name in ("CUDACXX", "CUDA_HOME", "CUDA_PATH", "DELTARELAY_CUDA"):
+        os.environ.pop(name, None)
+
+
+def new_environment(folder: Path) -> Path:
+    """Returns its folder of packages."""
+    venv.create(folder, with_pip=True, symlinks=True)
+    packages = next(folder.glob("lib/python*/site-packages"))
+    torch = find_spec("torch")
+    if torch is not None and torch.origin is not None:
+        (packages / "borrowed_torch.pth").write_text(f"{Path(torch.origin).parents[1]}\n")
+    return packages
+
+
+def requirement_for(route: str, folder: Path) -> str | Path:
+    if route == "git":
+        return f"git+{ROOT.as_uri()}@{run('git', 'rev-parse', 'HEAD', folder=ROOT).strip()}"
+    if route == "wheel":
+        pip(sys.executable, "wheel", "--no-deps", "--wheel-dir", folder / "dist", ROOT, folder=folder)
+    else:
+        run(sys.executable, "-m", "build", "--sdist", "--outdir", folder / "dist", ROOT, folder=folder)
+    return next((folder / "dist").iterdir())
+
+
+def check_python(route: str, folder: Path, wants_cuda: bool) -> str:
+    package = new_environment(folder / "venv") / "deltarelay"
+    python, command = folder / "venv/bin/python", folder / "venv/bin/deltarelay"
+    pip(python, "install", "--no-compile", requirement_for(route, folder), folder=folder)
+    for name in ("py.typed", "_native.pyi", "libdeltarelay.so"):
+        if not (package / name).exists():
+            raise SystemExit(f"{package} lacks {name}")
+
+    back_ends = run(command, "info", folder=folder).split("back ends: ")[1].splitlines()[0]
+    if (back_ends == "cpu, cuda") != wants_cuda:
+        raise SystemExit(f"expected a build {'with' if wants_cuda else 'without'} CUDA, got {back_ends}")
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    report = run(python, *launcher, "--no-python", command, "verify", "--device", "cpu", folder=folder)
+    return f"{back_ends}: {next(line for line in report.splitlines() if 'splits equal' in line)}"
+
+
+def check_cmake(build: Path, folder: Path) -> str:
+    """A copy of examples/cpp finds the library where it was moved after its installation."""
+    run("cmake", "--install", build, "--prefix", folder / "staged", folder=folder)
+    prefix = (folder / "staged").rename(folder / "prefix")
+    shutil.copytree(ROOT / "examples/cpp", folder / "project")
+    run("cmake", "-S", "project", "-B", "build", f"-DCMAKE_PREFIX_PATH={prefix}", folder=folder)
+    run("cmake", "--build", "build", folder=folder)
+    return run(folder / "build/running_mean", folder=folder).strip()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("routes", nargs="+", choices=[*PYTHON_ROUTES, "cmake"], help="git installs the last commit")
+    parser.add_argument("--without-nvcc", action="store_true", help="hide nvcc from the Python routes")
+    parser.add_argument("--build", type=Path, default=ROOT / "build", help="the finished build that cmake installs")
+    arguments = parser.parse_args()
+    for name in ("PYTHONPATH", "LD_LIBRARY_PATH"):
+        os.environ.pop(name, None)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    with tempfile.TemporaryDirectory(prefix="deltarelay-") as temporary:
+        if arguments.without_nvcc:
+            hide_nvcc(Path(temporary))
+        wants_cuda = shutil.which("nvcc") is not None and os.environ.get("DELTARELAY_CUDA") != "OFF"
+        for route in arguments.routes:
+            folder = Path(tempfile.mkdtemp(dir=temporary))
+            if route == "cmake":
+                print(f"cmake: {check_cmake(arguments.build.resolve(), folder)}", flush=True)
+            else:
+                print(f"{route}: {check_python(route, folder, wants_cuda)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
