@@ -1,0 +1,77 @@
+"""The manual's examples run as they stand, and its links lead somewhere."""
+
+import multiprocessing
+import os
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+RANKS = 2
+
+
+def blocks(language):
+    return [
+        pytest.param(code, id=f"{page.stem}-{index}")
+        for page in PAGES
+        for index, (name, code) in enumerate(FENCE.findall(page.read_text()))
+        if name == language
+    ]
+
+
+def run_as_rank(code, rank, port):
+    """With the variables that torchrun sets."""
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(RANKS), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    os.environ.update(TORCHELASTIC_USE_AGENT_STORE="True", GLOO_SOCKET_IFNAME="lo")
+    torch.set_num_threads(1)
+    exec(code, {})
+    dist.barrier()
+
+
+def run_on_ranks(code):
+    # The ranks are forks of one process that has imported PyTorch and done nothing else.
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload(["deltarelay", "pytest"])
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    ranks = [processes.Process(target=run_as_rank, args=(code, rank, store.port)) for rank in range(RANKS)]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join(300)
+        rank.kill()
+    return [rank.exitcode for rank in ranks]
+
+
+@pytest.mark.parametrize("code", blocks("python"))
+def test_python_blocks_run(code, capfd):
+    if "transformers" in code:
+        pytest.importorskip("transformers", "5.17")
+    if "init_process_group" in code:
+        assert run_on_ranks(code) == [0] * RANKS, capfd.readouterr().err
+    else:
+        exec(code, {})
+
+
+@pytest.mark.parametrize("code", blocks("cpp"))
+def test_cpp_blocks_are_excerpts_of_the_examples(code):
+    examples = [" ".join(path.read_text().split()) for path in (ROOT / "examples/cpp").iterdir()]
+    assert any(" ".join(code.split()) in example for example in examples)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)$", FENCE.sub("", page.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for link in re.findall(r"\]\((?!http)([^)\s]+)\)", FENCE.sub("", page.read_text())):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link
