@@ -270,8 +270,7 @@ class Executor {
 }  // namespace
 
 std::size_t saved_slot_bytes(const Schedule& schedule, const DeltaRuleProblem& problem) {
-  const std::size_t bytes = floats_in(schedule.plans.saved, problem) * sizeof(float);
-  return (bytes + Arena::kAlignment - 1) / Arena::kAlignment * Arena::kAlignment;
+  return padded(floats_in(schedule.plans.saved, problem) * sizeof(float));
 }
 
 void execute(const Schedule& schedule, const DeltaRuleForwardParams& params, Launcher& launcher) {

@@ -26,7 +26,7 @@ TensorView traded_like(const TensorView& tokens, const HeadSplit& split) {
 
 /// The problem after the trade. `take` gives memory like a model.
 template <class Take>
-DeltaRuleProblem traded_problem(const Schedule& schedule, DeltaRuleProblem problem, Take take) {
+DeltaRuleProblem traded_problem(const Schedule& schedule, DeltaRuleProblem problem, Take&& take) {
   const HeadSplit& split = *schedule.head_split;
   const Shard& shard = split.across_groups.shard();
   problem.tokens = shard.tokens();
@@ -147,15 +147,29 @@ class Trade {
   Communicator::Finish finish_;
 };
 
+/// The traded inputs at the start of a saved buffer. Unlike an arena's, their offsets do not depend on its address,
+/// since it may have moved by the backward.
+struct SavedInputs {
+  std::byte* memory = nullptr;  ///< Null to count only.
+  std::size_t bytes = 0;
+
+  TensorView operator()(const TensorView& model) {
+    const TensorView view = contiguous_like(model, memory == nullptr ? nullptr : memory + bytes);
+    bytes += padded(model.elements() * element_bytes(model.dtype));
+    return view;
+  }
+};
+
 /// Points the parameters at the traded inputs, which lie in saved memory if there is any.
 template <class Params>
 void place_inputs(const Schedule& schedule, Params& params, Launcher& launcher) {
-  Arena saved(params.saved);
-  params.problem = traded_problem(schedule, params.problem, [&](const TensorView& model) {
-    return params.saved.data == nullptr ? launcher.take_like(model) : Launcher::take_like(model, saved);
-  });
-  if (params.saved.data != nullptr) {
-    params.saved = {static_cast<std::byte*>(params.saved.data) + saved.bytes(), params.saved.bytes - saved.bytes()};
+  if (params.saved.data == nullptr) {
+    params.problem =
+        traded_problem(schedule, params.problem, [&](const TensorView& model) { return launcher.take_like(model); });
+  } else {
+    SavedInputs inputs{static_cast<std::byte*>(params.saved.data)};
+    params.problem = traded_problem(schedule, params.problem, inputs);
+    params.saved = {inputs.memory + inputs.bytes, params.saved.bytes - inputs.bytes};
   }
   if (params.problem.cu_seqlens.present()) {
     params.problem.cu_seqlens = launcher.upload(schedule.head_split->across_groups.shard().boundaries());
@@ -171,10 +185,9 @@ StateRows take_states(const StateRows& outer, int degree, Launcher& launcher) {
 
 std::size_t saved_bytes_with_split_heads(const Schedule& schedule, const DeltaRuleProblem& problem,
                                          const DeltaRuleKernels& kernels) {
-  Arena inputs;
-  const DeltaRuleProblem traded =
-      traded_problem(schedule, problem, [&](const TensorView& model) { return Launcher::take_like(model, inputs); });
-  return inputs.bytes() + saved_slot_bytes(schedule.head_split->across_groups, traded) + kernels.saved_bytes(traded);
+  SavedInputs inputs;
+  const DeltaRuleProblem traded = traded_problem(schedule, problem, inputs);
+  return inputs.bytes + saved_slot_bytes(schedule.head_split->across_groups, traded) + kernels.saved_bytes(traded);
 }
 
 void execute_with_split_heads(const Schedule& schedule, const DeltaRuleForwardParams& params, Launcher& launcher) {

@@ -4,8 +4,10 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+import calls
 import deltarelay
 from cases import OPS, actual, assert_same_bits, fuse_gate, make_case
+from ranks import on_contexts
 
 
 def start(case, op):
@@ -36,17 +38,33 @@ def test_activation_checkpointing(device, rule):
     assert_same_bits(finish(), actual(case))
 
 
+def moved(tensor):
+    """A copy that lies one step of PyTorch's allocator further on, counted modulo 4,096 bytes."""
+    step = 512 if tensor.is_cuda else 64
+    memory = tensor.new_empty(tensor.numel() + 4096)
+    start = (tensor.data_ptr() + step - memory.data_ptr()) % 4096 // tensor.element_size()
+    return memory[start : start + tensor.numel()].view(tensor.shape).copy_(tensor)
+
+
 def test_saved_tensors_may_move(device, rule):
-    alignment = 512 if device == "cuda" else 64  # What PyTorch's allocator gives.
-
-    def moved(tensor):
-        memory = tensor.new_empty(tensor.numel() + alignment // tensor.element_size())
-        return memory[-tensor.numel() :].view(tensor.shape).copy_(tensor) if tensor.numel() else tensor
-
     case = make_case(device, rule, [300, 30])
     with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, moved):
         finish = start(case, OPS[rule])
     assert_same_bits(finish(), actual(case))
+
+
+@pytest.mark.parametrize("degree", [1, 2])
+@pytest.mark.parametrize("op", calls.TRAINING)
+def test_saved_tensors_may_move_under_a_context(device, op, degree):
+    call = calls.make_call(device, op, [5, 90], heads=(2, 2), sizes=(8, 8))
+
+    def work(context):
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, moved):
+            got = calls.actual(call, context)
+        return got, calls.actual(call, context)
+
+    for got, want in on_contexts(4, call.boundaries, work, ulysses_degree=degree):
+        assert_same_bits(got, want)
 
 
 def test_an_input_changed_before_the_backward_is_caught(rule):
