@@ -62,17 +62,18 @@ add_library(deltarelay SHARED
   src/comm/thread_communicator.cpp
   src/ops/attention.cpp
   src/ops/chunk_transitions.cpp
+  src/ops/comparison.cpp
   src/ops/convolution.cpp
   src/ops/delta_rule.cpp
   src/ops/delta_rule_checks.cpp
   src/ops/delta_rule_serving.cpp
   src/ops/documents.cpp
+  src/ops/gather.cpp
   src/ops/slots.cpp
   src/ops/system.cpp
   src/ops/values.cpp
   src/parallel/context.cpp
-  src/parallel/forecast.cpp
-  src/parallel/gather.cpp)
+  src/parallel/forecast.cpp)
 add_library(deltarelay::deltarelay ALIAS deltarelay)
 target_compile_features(deltarelay PUBLIC cxx_std_20)
 target_compile_definitions(deltarelay PRIVATE DELTARELAY_VERSION="${PROJECT_VERSION}")

@@ -63,13 +63,10 @@ class DELTARELAY_API Context {
   /// Takes the place of a call that has thrown ValueError or TypeError on this rank, or whose memory could not be had, so
   /// that the others throw instead of waiting. It does nothing without `check_calls`.
   void refuse_call() const;
-  /// How many calls the ranks have begun to compare. A failed call that has not raised this still has to be refused.
-  [[nodiscard]] std::int64_t compared_calls() const;
-
-  /// For the library's own use.
-  [[nodiscard]] const parallel::Schedules& schedules() const { return *schedules_; }
 
  private:
+  friend class parallel::Schedules;
+
   ContextOptions options_;
   std::shared_ptr<const parallel::Schedules> schedules_;
 };

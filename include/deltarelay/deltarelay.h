@@ -11,4 +11,3 @@
 #include "deltarelay/split_attention.h"
 #include "deltarelay/system.h"
 #include "deltarelay/tensor.h"
-#include "deltarelay/values.h"

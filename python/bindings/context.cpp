@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "bindings.h"
+#include "ops/comparison.h"
 #include "torch_bridge.h"
 
 namespace deltarelay::python {
@@ -146,7 +147,7 @@ void bind_context(nb::module_& module) {
       .def_prop_ro("copied_tokens", &Context::copied_tokens)
       .def_prop_ro("method", [](const Context& context) { return context.options().method; })
       .def_prop_ro("splits_heads", [](const Context& context) { return context.options().ulysses_degree > 1; })
-      .def_prop_ro("compared_calls", &Context::compared_calls)
+      .def_prop_ro("compared_calls", &compared_calls)
       .def("refuse_call", &Context::refuse_call, nb::call_guard<nb::gil_scoped_release>())
       .def("gather", &gather, "local"_a.none(), "dim"_a)
       .def("share_states", &share_states, "final_state"_a.none());

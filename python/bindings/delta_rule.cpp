@@ -9,7 +9,7 @@
 
 #include "bindings.h"
 #include "deltarelay/context.h"
-#include "deltarelay/values.h"
+#include "ops/values.h"
 #include "slots.h"
 #include "torch_bridge.h"
 

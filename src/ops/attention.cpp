@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "deltarelay/split_attention.h"
-#include "ops/documents.h"
+#include "ops/comparison.h"
 #include "ops/launcher.h"
 #include "parallel/attention_executor.h"
 
@@ -113,7 +113,8 @@ class Attention {
 
   template <class Params>
   void issue(const Params& params, Launcher& launcher) const {
-    context_ == nullptr ? launcher.run(params) : parallel::execute(context_->schedules(), params, launcher);
+    context_ == nullptr ? launcher.run(params)
+                        : parallel::execute(parallel::Schedules::of(*context_), params, launcher);
   }
 
   void check_shard() const {
@@ -121,7 +122,7 @@ class Attention {
     if (inputs_.cu_seqlens_k.present() && inputs_.cu_seqlens_k.data != inputs_.cu_seqlens_q.data) {
       check_.fail("cu_seqlens_k must be absent under cp_context, whose documents attend to themselves, got a tensor");
     }
-    const parallel::Schedule& schedule = context_->schedules().row();
+    const parallel::Schedule& schedule = parallel::Schedules::of(*context_).row();
     for (const Argument& each : {q(), k()}) {
       if (each.view.shape[0] == schedule.shard().tokens()) continue;
       check_.fail(each.name, " must have the ", schedule.shard().tokens(), " tokens of rank ", schedule.rank,

@@ -1,6 +1,7 @@
 #include "deltarelay/convolution.h"
 
 #include "deltarelay/serving.h"
+#include "ops/comparison.h"
 #include "ops/documents.h"
 #include "ops/slots.h"
 #include "ops/staging.h"

@@ -1,6 +1,7 @@
 #include "deltarelay/delta_rule.h"
 
 #include "deltarelay/context.h"
+#include "ops/comparison.h"
 #include "ops/delta_rule_checks.h"
 #include "ops/staging.h"
 #include "parallel/executor.h"

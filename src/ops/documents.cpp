@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "parallel/agreement.h"
 #include "parallel/schedule.h"
 
 namespace deltarelay {
@@ -43,7 +42,7 @@ Documents packed_documents(const Checker& check, Argument tokens, Argument cu_se
 }
 
 Documents shard_documents(const Checker& check, Argument tokens, const Context& context) {
-  const parallel::Schedule& row = context.schedules().row();
+  const parallel::Schedule& row = parallel::Schedules::of(context).row();
   if (tokens.view.shape[1] != row.shard().tokens()) {
     check.fail(tokens.name, " must have shape [B, ", row.shard().tokens(), ", ...], the shard of rank ", row.rank,
                " in cp_context, got ", shape_of(tokens.view));
@@ -73,21 +72,14 @@ Documents checked_documents(const Checker& check, Argument tokens, const TensorV
 
 const parallel::Schedule& checked_schedule(const Checker& check, const Context& context, std::int64_t batch,
                                            const char* name) {
+  const parallel::Schedules& schedules = parallel::Schedules::of(context);
+  const parallel::Layout& row = schedules.row().layout;
   const auto is_padded = [](const parallel::Shard& shard) { return shard.document_tokens() < shard.tokens(); };
-  if (batch != 1 &&
-      (context.options().num_decodes > 0 || std::ranges::any_of(context.schedules().row().layout.shards, is_padded))) {
+  if (batch != 1 && (context.options().num_decodes > 0 || std::ranges::any_of(row.shards, is_padded))) {
     check.fail(name, " must have a batch size of 1 where the context has padding or decodes, got ", batch);
   }
-  check.extent("cp_context", batch, context.tokens(), context.schedules().row().layout.documents);
-  return context.schedules().batch(batch);
-}
-
-void compare_calls(const Checker& check, const Context& context, const std::vector<std::int64_t>& signature) {
-  if (!context.options().check_calls) return;
-  ++context.schedules().compared_calls;
-  parallel::agree<RuntimeError>(check, *context.schedules().row().communicator,
-                                {{"the op", parallel::fingerprint(check.op())},
-                                 {"the direction, sizes, types and states", parallel::fingerprint(signature)}});
+  check.extent("cp_context", batch, context.tokens(), row.documents);
+  return schedules.batch(batch);
 }
 
 }  // namespace deltarelay

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <utility>
 #include <vector>
 
 #include "core/checker.h"
@@ -35,23 +34,5 @@ Documents checked_documents(const Checker& check, Argument tokens, const TensorV
 /// The context's schedule for a batch, whose size comes from the argument `name`.
 const parallel::Schedule& checked_schedule(const Checker& check, const Context& context, std::int64_t batch,
                                            const char* name);
-
-/// `signature` holds the sizes, types and options that a call's messages depend on.
-void compare_calls(const Checker& check, const Context& context, const std::vector<std::int64_t>& signature);
-
-/// A backward's signature, which matches no forward's.
-inline std::vector<std::int64_t> backward_of(std::vector<std::int64_t> signature) {
-  signature.push_back(-1);
-  return signature;
-}
-
-/// The steps, after the ranks have compared their calls if the context asks for that. By then every check has passed.
-template <class Steps>
-auto agreed(const Checker& check, const Context* context, std::vector<std::int64_t> signature, const Steps& steps) {
-  return [&check, context, signature = std::move(signature), &steps](Launcher& launcher) {
-    if (launcher.live() && context != nullptr) compare_calls(check, *context, signature);
-    steps(launcher);
-  };
-}
 
 }  // namespace deltarelay

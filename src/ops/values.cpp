@@ -1,4 +1,4 @@
-#include "deltarelay/values.h"
+#include "ops/values.h"
 
 #include <algorithm>
 #include <cmath>

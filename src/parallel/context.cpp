@@ -47,8 +47,6 @@ const std::vector<Range>& Context::shard() const { return schedules_->row().shar
 
 std::int64_t Context::copied_tokens() const { return schedules_->row().shard().copied_tokens; }
 
-std::int64_t Context::compared_calls() const { return schedules_->compared_calls; }
-
 void Context::refuse_call() const {
   if (options_.check_calls) parallel::refuse(*schedules_->row().communicator);
 }

@@ -55,13 +55,15 @@ class Schedules {
  public:
   Schedules(std::shared_ptr<Communicator> communicator, Layout layout, const Strategy& strategy);
 
+  static const Schedules& of(const Context& context) { return *context.schedules_; }
+
   [[nodiscard]] const Schedule& row() const { return row_; }
   /// The rows of a batch, back to back as one.
   [[nodiscard]] const Schedule& batch(std::int64_t rows) const;
   [[nodiscard]] const AttentionPlan& attention(const AttentionWindow& window) const;
   [[nodiscard]] int ulysses_degree() const { return strategy_.ulysses_degree; }
 
-  mutable std::atomic<std::int64_t> compared_calls = 0;  ///< See `Context::compared_calls`.
+  mutable std::atomic<std::int64_t> compared_calls = 0;  ///< See ops/comparison.h.
 
  private:
   Strategy strategy_;

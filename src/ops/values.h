@@ -1,4 +1,5 @@
-// An optional check of the values of a delta-rule call, which the ops themselves never judge.
+// An optional check of the values of a delta-rule call, which the ops themselves never judge. The Python module
+// calls this, so the library exports it; it is no part of the public API.
 #pragma once
 
 #include "deltarelay/delta_rule.h"

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "deltarelay/context.h"
+#include "ops/comparison.h"
 #include "ops/documents.h"
 #include "ops/launcher.h"
 #include "parallel/schedule.h"
@@ -57,7 +58,7 @@ struct Assembly {
 
 const parallel::Schedule& schedule_of(const Checker& check, const Context* context) {
   if (context == nullptr) check.fail("context must be given, got a null pointer");
-  return context->schedules().row();
+  return parallel::Schedules::of(*context).row();
 }
 
 Assembly checked(const Gather& call) {
