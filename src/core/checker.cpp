@@ -186,4 +186,13 @@ std::vector<std::int64_t> Checker::boundaries(Argument argument) const {
   return values;
 }
 
+std::vector<std::int64_t> Checker::boundaries_within(Argument argument, Argument tokens, int dim) const {
+  std::vector<std::int64_t> values = boundaries(argument);
+  if (values.back() > tokens.view.shape[dim]) {
+    fail(argument.name, " must end within the ", tokens.view.shape[dim], " tokens of ", tokens.name, ", got ",
+         values.back());
+  }
+  return values;
+}
+
 }  // namespace deltarelay

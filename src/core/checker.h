@@ -77,6 +77,8 @@ class Checker {
   void boundary_tensor(Argument argument) const;
   /// Reads boundaries that lie on the host. They must start at 0 and never decrease.
   [[nodiscard]] std::vector<std::int64_t> boundaries(Argument argument) const;
+  /// They must also end within dimension `dim` of `tokens`.
+  [[nodiscard]] std::vector<std::int64_t> boundaries_within(Argument argument, Argument tokens, int dim) const;
 
  private:
   const char* op_;

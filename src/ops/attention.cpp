@@ -169,15 +169,6 @@ class Attention {
     check_.same_device(mask(), q());
   }
 
-  [[nodiscard]] std::vector<std::int64_t> boundaries_within(Argument argument, Argument tokens) const {
-    std::vector<std::int64_t> boundaries = check_.boundaries(argument);
-    if (boundaries.back() > tokens.view.shape[0]) {
-      check_.fail(argument.name, " must end within the ", tokens.view.shape[0], " tokens of ", tokens.name, ", got ",
-                  boundaries.back());
-    }
-    return boundaries;
-  }
-
   void take_documents() {
     const Argument of_queries{"cu_seqlens_q", inputs_.cu_seqlens_q};
     const bool has_own = inputs_.cu_seqlens_k.present();
@@ -201,8 +192,8 @@ class Attention {
       problem_.cu_seqlens_k = of_keys.view;
       return;
     }
-    const std::vector<std::int64_t> queries = boundaries_within(of_queries, q());
-    const std::vector<std::int64_t> keys = boundaries_within(of_keys, k());
+    const std::vector<std::int64_t> queries = check_.boundaries_within(of_queries, q(), 0);
+    const std::vector<std::int64_t> keys = check_.boundaries_within(of_keys, k(), 0);
     for (std::size_t next = 1; next < queries.size(); ++next) {
       segments_.push_back(problem_.window.document(queries[next - 1], queries[next] - queries[next - 1], keys[next - 1],
                                                    keys[next] - keys[next - 1]));

@@ -8,15 +8,6 @@
 namespace deltarelay {
 namespace {
 
-std::vector<std::int64_t> boundaries_within(const Checker& check, Argument argument, Argument tokens) {
-  std::vector<std::int64_t> boundaries = check.boundaries(argument);
-  if (boundaries.back() > tokens.view.shape[1]) {
-    check.fail(argument.name, " must end within the ", tokens.view.shape[1], " tokens of ", tokens.name, ", got ",
-               boundaries.back());
-  }
-  return boundaries;
-}
-
 Documents packed_documents(const Checker& check, Argument tokens, Argument cu_seqlens, Argument host_copy) {
   const std::int64_t batch = tokens.view.shape[0];
   if (!cu_seqlens.view.present()) {
@@ -29,10 +20,10 @@ Documents packed_documents(const Checker& check, Argument tokens, Argument cu_se
 
   if (host_copy.view.present()) {
     check.shape(host_copy, shape_of(cu_seqlens.view), "[N + 1]");
-    boundaries_within(check, host_copy, tokens);
+    static_cast<void>(check.boundaries_within(host_copy, tokens, 1));
   }
   if (cu_seqlens.view.device.type == DeviceType::cpu) {
-    std::vector<std::int64_t> boundaries = boundaries_within(check, cu_seqlens, tokens);
+    std::vector<std::int64_t> boundaries = check.boundaries_within(cu_seqlens, tokens, 1);
     if (tokens.view.device.type != DeviceType::cpu) {
       return {.count = count, .state_rows = count, .host_boundaries = std::move(boundaries)};
     }

@@ -22,11 +22,7 @@ struct Assembly {
   void operator()(Launcher& launcher) const {
     if (whole.elements() == 0) return;
     std::int64_t longest = 0;
-    for (const std::vector<Range>& ranges : owned) {
-      std::int64_t length = 0;
-      for (const Range& range : ranges) length += range.size();
-      longest = std::max(longest, length);
-    }
+    for (const std::vector<Range>& ranges : owned) longest = std::max(longest, parallel::total_size(ranges));
     const std::int64_t part_elements = whole.elements() / whole.shape[dim] * longest;
     const TensorView contribution = launcher.take(whole.dtype, {part_elements});
     const TensorView gathered = launcher.take(whole.dtype, {std::ssize(owned), part_elements});

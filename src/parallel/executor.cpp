@@ -28,6 +28,18 @@ struct Summaries {
   TensorView transitions;
 };
 
+/// The tokens that a summary runs over.
+struct Scope {
+  DeltaRuleProblem problem;
+  TensorView grad_output;
+  SharedSummary shared;
+};
+
+DeltaRuleProblem without(DeltaRuleProblem problem, TensorView DeltaRuleProblem::*unread) {
+  problem.*unread = {};
+  return problem;
+}
+
 class Executor {
  public:
   Executor(const Schedule& schedule, const Plan& plan, const DeltaRuleProblem& problem, const PassInputs& inputs,
@@ -108,24 +120,17 @@ class Executor {
   }
 
   void compute(const Summaries& summaries) {
-    const auto& [pieces, states, transitions] = summaries;
-    const bool shared = share_summary(pieces);
-    if (shared && !is_backward()) {
-      return launcher_.run(
-          StateSummaryParams{without(&DeltaRuleProblem::q), states, transitions, {pieces.begin, range_summaries_}});
-    }
-    if (!is_backward() || transitions.present()) {
-      launcher_.run(StateSummaryParams{problem_of(pieces, &DeltaRuleProblem::q), states, transitions});
-    }
-    if (shared) {
-      launcher_.run(GradientSummaryParams{without(&DeltaRuleProblem::v),
-                                          inputs_.grad_output,
-                                          states,
-                                          {pieces.begin, range_summaries_, kernels_saved()}});
-    } else if (is_backward()) {
-      launcher_.run(GradientSummaryParams{problem_of(pieces, &DeltaRuleProblem::v),
-                                          tokens_of(pieces, inputs_.grad_output), states});
-    }
+    const Range pieces = summaries.pieces;
+    const Scope scope = share_summary(pieces) ? whole_shard(pieces.begin) : only(pieces);
+    const auto summarize_states = [&](const Scope& over) {
+      launcher_.run(StateSummaryParams{without(over.problem, &DeltaRuleProblem::q), summaries.states,
+                                       summaries.transitions, over.shared});
+    };
+    if (!is_backward()) return summarize_states(scope);
+    // For M alone: G then overwrites S.
+    if (summaries.transitions.present()) summarize_states(only(pieces));
+    launcher_.run(GradientSummaryParams{without(scope.problem, &DeltaRuleProblem::v), scope.grad_output,
+                                        summaries.states, scope.shared});
   }
 
   /// The first summary of a single piece also does what the kernels would summarise for themselves.
@@ -201,28 +206,27 @@ class Executor {
     steps_until_finish_ = step.overlapped_steps;
   }
 
-  /// One piece is cut out of a tensor. Several stay in it, since their boundaries count from the start of the shard.
-  [[nodiscard]] TensorView tokens_of(Range pieces, const TensorView& tensor) const {
-    const Range tokens = shard_.pieces[pieces.begin].tokens;
-    return pieces.size() == 1 ? tensor.slice(1, tokens.begin, tokens.end) : tensor;
+  /// For a shared summary of one piece.
+  [[nodiscard]] Scope whole_shard(std::int64_t piece) const {
+    return {problem_, inputs_.grad_output, {piece, range_summaries_, is_backward() ? kernels_saved() : Buffer{}}};
   }
 
-  [[nodiscard]] DeltaRuleProblem without(TensorView DeltaRuleProblem::*unread) const {
-    DeltaRuleProblem problem = problem_;
-    problem.*unread = {};
-    return problem;
-  }
-
-  /// Some pieces as a problem of their own, without the input that their summaries do not read.
-  [[nodiscard]] DeltaRuleProblem problem_of(Range pieces, TensorView DeltaRuleProblem::*unread) const {
-    DeltaRuleProblem problem = without(unread);
+  /// One piece is cut out of the tensors. Several stay in them, since their boundaries count from the start of the shard.
+  [[nodiscard]] Scope only(Range pieces) const {
+    Scope scope{problem_, inputs_.grad_output};
+    DeltaRuleProblem& problem = scope.problem;
     problem.documents = pieces.size();
-    problem.cu_seqlens = pieces.size() == 1 ? TensorView{} : problem.cu_seqlens.slice(0, pieces.begin, pieces.end + 1);
-    for (TensorView* view : {&problem.q, &problem.k, &problem.v, &problem.g, &problem.beta}) {
-      *view = tokens_of(pieces, *view);
+    if (pieces.size() > 1) {
+      problem.cu_seqlens = problem.cu_seqlens.slice(0, pieces.begin, pieces.end + 1);
+      return scope;
     }
-    problem.tokens = problem.k.shape[1];
-    return problem;
+    const Range tokens = shard_.pieces[pieces.begin].tokens;
+    for (TensorView* view : {&problem.q, &problem.k, &problem.v, &problem.g, &problem.beta, &scope.grad_output}) {
+      *view = view->slice(1, tokens.begin, tokens.end);
+    }
+    problem.tokens = tokens.size();
+    problem.cu_seqlens = {};
+    return scope;
   }
 
   [[nodiscard]] TensorView floats(const Region& region) const {

@@ -4,12 +4,6 @@
 
 namespace deltarelay::parallel {
 
-std::int64_t Shard::tokens() const {
-  std::int64_t count = 0;
-  for (const Range& range : ranges) count += range.size();
-  return count;
-}
-
 std::vector<std::int64_t> Shard::boundaries() const {
   std::vector<std::int64_t> result{0};
   result.reserve(pieces.size() + 1);

@@ -11,6 +11,12 @@ namespace deltarelay::parallel {
 
 inline Range shifted(Range range, std::int64_t by) { return {range.begin + by, range.end + by}; }
 
+inline std::int64_t total_size(std::span<const Range> ranges) {
+  std::int64_t size = 0;
+  for (const Range& range : ranges) size += range.size();
+  return size;
+}
+
 /// Consecutive tokens of one document on one rank. The kernels see each piece as a document.
 struct Piece {
   std::int64_t document = 0;
@@ -25,7 +31,7 @@ struct Shard {
   std::vector<Piece> pieces;       ///< Back to back from local token 0. Any tokens after them are padding.
   std::int64_t copied_tokens = 0;  ///< Leading tokens that rank 0 holds too, and that count there.
 
-  [[nodiscard]] std::int64_t tokens() const;
+  [[nodiscard]] std::int64_t tokens() const { return total_size(ranges); }
   /// The tokens without the padding.
   [[nodiscard]] std::int64_t document_tokens() const { return pieces.empty() ? 0 : pieces.back().tokens.end; }
   /// Whether the kernels need no boundaries.

@@ -19,12 +19,6 @@ inline void extend(std::vector<Range>& ranges, Range next) {
   ranges.back().end = std::max(ranges.back().end, next.end);
 }
 
-inline std::int64_t total_size(std::span<const Range> ranges) {
-  std::int64_t size = 0;
-  for (const Range& range : ranges) size += range.size();
-  return size;
-}
-
 /// Those of some ascending, disjoint ranges that reach into `bounds`.
 inline std::span<const Range> touching(std::span<const Range> ranges, Range bounds) {
   if (bounds.size() <= 0) return {};

@@ -118,9 +118,7 @@ class Trade {
   }
 
   void add_message(int member, const TensorView& tensor, int dim, const std::vector<Range>& ranges, bool sent) {
-    std::int64_t length = 0;
-    for (const Range& range : ranges) length += range.size();
-    const TensorView packed = launcher_.take_like(resized(tensor, dim, length));
+    const TensorView packed = launcher_.take_like(resized(tensor, dim, total_size(ranges)));
     (sent ? sends_ : receives_).push_back({first_rank_ + member, as_bytes(packed)});
     std::int64_t filled = 0;
     for (const Range& range : ranges) {
