@@ -28,7 +28,7 @@ def _info(_: argparse.Namespace) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="deltarelay")
+    parser = argparse.ArgumentParser(prog="deltarelay", allow_abbrev=False)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("info", help="show the back ends, the instruction set and the devices").set_defaults(run=_info)
     for name, command, summary in (
@@ -36,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         ("plan", plan, "predict what each state method costs on a cluster"),
         ("verify", verify, "under torchrun: compare every way to split with one rank"),
     ):
-        command_parser = commands.add_parser(name, help=summary)
+        command_parser = commands.add_parser(name, help=summary, allow_abbrev=False)
         command.add_arguments(command_parser)
         command_parser.set_defaults(run=command.run)
     arguments = parser.parse_args(argv)

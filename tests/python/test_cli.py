@@ -67,11 +67,17 @@ def test_bench_compares_decoding_with_a_copy(device, tmp_path, monkeypatch):
     assert all(row["pool_ms"] > 0 and row["plain_ms"] > 0 for row in rows)
 
 
-@pytest.mark.parametrize("option", ["--as-rank 8/8", "--shapes gdn-tiny", "--repeats 0"])
+@pytest.mark.parametrize("option", ["--as-rank 8/8", "--shapes gdn-tiny", "--repeats 0", "--decode --planning"])
 def test_bench_refuses_a_bad_option(option, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["bench", *option.split()])
     assert f"argument {option.split()[0]}" in capsys.readouterr().err
+
+
+def test_flags_cannot_be_abbreviated(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["plan", "--doc", "4"])
+    assert "unrecognized arguments: --doc" in capsys.readouterr().err
 
 
 def test_the_transformers_peer_computes_the_same_thing(rule):

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from .. import _native
-from .._commands.options import positive
+from .._commands.options import chosen_device, positive
 from . import attention, convolution, decoding, implementations, planning, report
 from .implementations import PEER_DISTRIBUTIONS, Operation
 from .report import Row
@@ -48,10 +48,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--repeats", type=positive, default=20, help="the most calls that a median is taken over (default: 20)")
     add("--seconds", type=float, default=5, help="take fewer calls to stay near this time (default: 5)")
     add("--json", metavar="FILE", help="also write the results here")
-    add("--convolution", action="store_true", help="time causal_conv1d against a copy instead")
-    add("--attention", nargs="*", choices=attention.SHAPES, metavar="SHAPE", help="time varlen_attention instead")
-    add("--decode", action="store_true", help="time one token of many sequences against a copy instead")
-    add("--planning", action="store_true", help="time building a context for 1,024 ranks instead")
+    instead = parser.add_mutually_exclusive_group().add_argument
+    instead("--convolution", action="store_true", help="time causal_conv1d against a copy instead")
+    instead("--attention", nargs="*", choices=attention.SHAPES, metavar="SHAPE", help="time varlen_attention instead")
+    instead("--decode", action="store_true", help="time one token of many sequences against a copy instead")
+    instead("--planning", action="store_true", help="time building a context for 1,024 ranks instead")
     add("--no-fade", action="store_true", help="pass allow_fade=False")
     add("--batch-invariant", action="store_true", help="also time with batch_invariant=True")
     add("--as-rank", type=_rank_of, metavar="R/P", help="also time as rank R of P, with local copies for transfers")
@@ -70,11 +71,8 @@ def _version(peer: str) -> str | None:
 
 
 def _fill_defaults(arguments: argparse.Namespace) -> None:
-    has_gpu = torch.cuda.is_available() and _native.system_info().has_cuda
-    arguments.device = arguments.device or ("cuda" if has_gpu else "cpu")
+    arguments.device = chosen_device(arguments.device)
     gpu = arguments.device == "cuda"
-    if gpu and not has_gpu:
-        raise ValueError("--device cuda needs a GPU and a CUDA build; see `deltarelay info`")
     arguments.shapes = arguments.shapes or list(GPU_SHAPES if gpu else CPU_SHAPES)
     arguments.dtypes = arguments.dtypes or (["bfloat16"] if gpu else ["float32", "bfloat16"])
     if arguments.peers is None:

@@ -7,6 +7,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
+from .. import _native
+
 ATTENTION_METHODS = ("allgather", "ring")
 
 
@@ -28,6 +32,14 @@ def lengths(text: str) -> list[int]:
     if not (length.isdecimal() and (count.isdecimal() or not times)) or int(count or 1) > 10**7 or int(length) > 10**11:
         raise argparse.ArgumentTypeError(f"expected TOKENS or COUNTxTOKENS such as 8x4096, got {text!r}")
     return [int(length)] * int(count or 1)
+
+
+def chosen_device(asked: str | None) -> str:
+    """By default a GPU, where there is one."""
+    has_gpu = torch.cuda.is_available() and _native.system_info().has_cuda
+    if asked == "cuda" and not has_gpu:
+        raise ValueError("--device cuda needs a GPU and a CUDA build; see `deltarelay info`")
+    return asked or ("cuda" if has_gpu else "cpu")
 
 
 def methods(layout: str, group_size: int) -> dict[str, dict[str, Any]]:

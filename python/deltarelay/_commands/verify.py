@@ -17,13 +17,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import _native
 from .._attention import varlen_attention
 from .._bench.workloads import Rule, Shape, make_inputs
 from .._context import Context, build_cp_context
 from .._convolution import causal_conv1d
 from .._delta_rule import chunk_gated_delta_rule, chunk_kda
-from .options import ATTENTION_METHODS, lengths, methods, positive, table
+from .options import ATTENTION_METHODS, chosen_device, lengths, methods, positive, table
 
 Results = dict[str, Tensor]
 
@@ -191,11 +190,8 @@ def compare(arguments: argparse.Namespace, device: torch.device) -> int:
 def run(arguments: argparse.Namespace) -> int:
     if "RANK" not in os.environ:
         raise ValueError("verify runs under torchrun, as in: torchrun --nproc-per-node 4 -m deltarelay verify")
-    has_gpu = torch.cuda.is_available() and _native.system_info().has_cuda
-    if arguments.device == "cuda" and not has_gpu:
-        raise ValueError("--device cuda needs a GPU and a CUDA build; see `deltarelay info`")
     device = torch.device("cpu")
-    if has_gpu and arguments.device != "cpu":
+    if chosen_device(arguments.device) == "cuda":
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(seconds=arguments.timeout))
