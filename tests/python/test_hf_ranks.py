@@ -141,6 +141,8 @@ def test_a_bad_batch_is_refused(threads):
         ({"input_ids": None}, "input_ids must be a tensor, got NoneType"),
         ({"labels": torch.ones(1, 3)}, r"labels must have the batch's shape \[B, T\], got \[1, 3\]"),
         ({"cu_seq_lens_q": torch.tensor([0, 5])}, r"cu_seq_lens_q must rise from 0 to at most 4, got \[0, 5\]"),
+        ({"cu_seq_lens_q": [0, 4]}, "cu_seq_lens_q must be an int32 or int64 tensor, got list"),
+        ({"cu_seq_lens_q": torch.tensor([0, 1.5, 4])}, "must be an int32 or int64 tensor, got torch.float32"),
         ({}, "must have a token for each rank, got 4 tokens"),
     ):
         with pytest.raises((ValueError, TypeError), match=f"shard_batch: .*{message}"):

@@ -52,7 +52,7 @@ class Starts(NamedTuple):
 
 
 def boundaries_of(first: Tensor) -> Tensor:
-    return torch.cat([first.nonzero()[:, 0], torch.tensor([len(first)])])
+    return torch.cat([first.nonzero()[:, 0], torch.tensor([len(first)], device=first.device)])
 
 
 def text_positions(position_ids: Tensor | None) -> Tensor | None:
@@ -98,6 +98,9 @@ def require_plain_mask(op: str, mask: Tensor | None) -> None:
 
 def first_tokens(op: str, cu_seqlens: Tensor, tokens: int) -> Tensor:
     """`cu_seq_lens_q` on the host, checked, as a flag on each document's first token, up to its last boundary."""
+    if not isinstance(cu_seqlens, Tensor) or cu_seqlens.dtype not in (torch.int32, torch.int64):
+        got = cu_seqlens.dtype if isinstance(cu_seqlens, Tensor) else type(cu_seqlens).__name__
+        raise TypeError(f"{op}: cu_seq_lens_q must be an int32 or int64 tensor, got {got}")
     bounds = cu_seqlens.cpu().long()
     if bounds.dim() != 1 or len(bounds) == 0 or bounds[0] != 0 or (bounds.diff() < 0).any() or bounds[-1] > tokens:
         raise ValueError(f"{op}: cu_seq_lens_q must rise from 0 to at most {tokens}, got {bounds.tolist()}")
