@@ -8,6 +8,8 @@ from torch import Tensor
 
 from ._autocast import autocast, is_autocasting
 
+Results = tuple[Tensor, Tensor | None]  # The output and the final state.
+
 
 class Tensors(NamedTuple):
     q: Tensor | None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -11,9 +11,9 @@ from torch import Tensor
 
 from . import _native
 from ._autocast import autocast, is_autocasting
-from ._autograd import refuse_second_derivative, wants_gradient
 from ._context import Context, call_under, together
-from ._operators import is_tracing, zeros_if_none
+from ._gradients import refuse_second_derivative, wants_gradient, zeros_if_none
+from ._tracing import define, define_gradients, is_tracing
 
 Result = tuple[Tensor, Tensor, Tensor]
 Window = tuple[int | None, int | None]
@@ -77,8 +77,6 @@ def varlen_attention(
         The output [Tq, H, DV], or with `return_stats` (output, row_max, row_sum). The statistics are float32 [Tq, H],
         and carry no gradient. A query that sees no key gives 0, -inf and 0.
     """
-    if is_autocasting():
-        q, k, v = autocast(q), autocast(k), autocast(v)
     tensors = Tensors(q, k, v, cu_seqlens_q, cu_seqlens_k, mask)
     result = call_under("varlen_attention", cp_context, _call, tensors, causal, window, bottom_right, scale)
     return result if return_stats else result[0]
@@ -92,6 +90,8 @@ def _call(
     bottom_right: bool,
     scale: float | None,
 ) -> Result:
+    if is_autocasting():
+        tensors = Tensors(autocast(tensors.q), autocast(tensors.k), autocast(tensors.v), *tensors[3:])
     options = Options(causal, *_bounds(window), bottom_right, scale)
     result: Result
     if context is None and is_tracing():
@@ -168,6 +168,7 @@ def _save_for_gradients(ctx: Any, inputs: tuple[Any, ...], output: Result) -> No
 
 
 def _gradients(ctx: Any, grad_output: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+    refuse_second_derivative()
     if grad_output is None and ctx.context is None:
         return (None,) * _ARGUMENT_COUNT
     saved = ctx.saved_tensors
@@ -193,7 +194,6 @@ class Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative()
         return *_gradients(ctx, *gradients), None
 
 
@@ -219,25 +219,14 @@ def _fake_merge(*arguments: Any) -> Result:
     return _fake_result(output, output.shape[2], torch.float32 if wide else output.dtype)
 
 
-def _register() -> torch.library.Library:
-    library = torch.library.Library("deltarelay", "FRAGMENT")
-    shared = (
-        "Tensor q, Tensor k, Tensor v, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? mask, bool causal, "
-        "SymInt? window_left, SymInt? window_right, bool bottom_right, float? scale"
-    )
-    result = "Tensor output, Tensor row_max, Tensor row_sum"
-    next_result = "Tensor next_output, Tensor next_row_max, Tensor next_row_sum"
-    operators: dict[str, tuple[str, Callable[..., Result], Callable[..., Result]]] = {
-        "attention": (shared, _forward, _fake_forward),
-        "attention_backward": (f"{shared}, {result}, Tensor grad_output", _backward, _fake_backward),
-        "merge_attention": (f"{result}, {next_result}, bool wide", _merge, _fake_merge),
-    }
-    for name, (arguments, implementation, fake) in operators.items():
-        library.define(f"{name}({arguments}) -> (Tensor, Tensor, Tensor)")
-        library.impl(name, implementation, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"deltarelay::{name}", fake, lib=library)
-    torch.library.register_autograd("deltarelay::attention", _gradients, setup_context=_save_for_gradients, lib=library)
-    return library
+_SCHEMA = (
+    "Tensor q, Tensor k, Tensor v, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? mask, bool causal, "
+    "SymInt? window_left, SymInt? window_right, bool bottom_right, float? scale"
+)
+_RESULT = "Tensor output, Tensor row_max, Tensor row_sum"
+_NEXT_RESULT = "Tensor next_output, Tensor next_row_max, Tensor next_row_sum"
 
-
-_LIBRARY = _register()  # The operators last as long as this object.
+define("attention", _SCHEMA, 3, _forward, _fake_forward)
+define("attention_backward", f"{_SCHEMA}, {_RESULT}, Tensor grad_output", 3, _backward, _fake_backward)
+define_gradients("attention", _save_for_gradients, _gradients)
+define("merge_attention", f"{_RESULT}, {_NEXT_RESULT}, bool wide", 3, _merge, _fake_merge)

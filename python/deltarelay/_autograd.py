@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _native
-from ._arguments import DIFFERENTIABLE_COUNT, INITIAL_STATE, Options, Tensors
+from . import _native, _operators  # noqa: F401 (it defines the operators)
+from ._arguments import DIFFERENTIABLE_COUNT, INITIAL_STATE, Options, Results, Tensors
 from ._context import together
-from ._operators import is_tracing, zeros_if_none
-
-Results = tuple[Tensor, Tensor | None]
+from ._gradients import refuse_second_derivative, wants_gradient, zeros_if_none
+from ._tracing import is_tracing
 
 
 class DeltaRule(torch.autograd.Function):
@@ -40,19 +39,6 @@ class DeltaRule(torch.autograd.Function):
 
         gradients = together(ctx.context, run)
         return gradients + (None,) * (len(needed) - DIFFERENTIABLE_COUNT)
-
-
-def refuse_second_derivative() -> None:
-    if torch.is_grad_enabled():
-        raise RuntimeError("deltarelay: the ops have no second derivative, so create_graph must be False")
-
-
-def wants_gradient(tensors: tuple[Tensor | None, ...]) -> bool:
-    if torch.is_grad_enabled():
-        for tensor in tensors:
-            if isinstance(tensor, Tensor) and tensor.requires_grad:
-                return True
-    return False
 
 
 def _eager(tensors: Tensors, options: Options, context: _native.Context | None, output_final_state: bool) -> Results:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from . import _native
 from ._arguments import on_host
+from ._tracing import untraced
 from ._transport import DistributedTransport
 
 Result = TypeVar("Result")
@@ -69,9 +70,7 @@ def call_under(op: str, context: Context | None, call: Callable[..., Result], *a
         return call(None, *arguments)
     if not isinstance(context, Context):
         raise TypeError(f"{op}: cp_context must come from deltarelay.build_cp_context, got {type(context).__name__}")
-    eager = torch.compiler.disable(together) if torch.compiler.is_compiling() else together
-    result: Result = eager(context._native, call, *arguments)
-    return result
+    return untraced(together, context._native, call, *arguments)
 
 
 class _Gather(torch.autograd.Function):

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from . import _native
+from ._arguments import Results
 from ._autocast import autocast, is_autocasting
-from ._autograd import Results, refuse_second_derivative, wants_gradient
 from ._context import Context, call_under, together
-from ._operators import fake_like, is_tracing, without_none, zeros_if_none
+from ._gradients import refuse_second_derivative, wants_gradient, zeros_if_none
 from ._slots import Slots, call_in_place, refuse_context, register_in_place
+from ._tracing import define, define_gradients, fake_like, is_tracing, without_none
 
 
 class Tensors(NamedTuple):
@@ -79,19 +80,11 @@ def causal_conv1d(
     Returns:
         The output [B, T, D], and the final state or None.
     """
-    op = "causal_conv1d"
-    if batch_invariant and cp_context is not None:
-        raise ValueError(f"{op}: batch_invariant must be off under a context, where the cuts depend on the packing")
+    tensors = Tensors(x, weight, bias, residual, initial_state, cu_seqlens, cu_seqlens_cpu)
     slots = Slots(state_indices, has_initial_state, None, checkpoint_indices, checkpoint_every)
-    in_place = slots.any_given()
-    if not in_place and isinstance(initial_state, Tensor) and initial_state.dtype in (torch.bfloat16, torch.float16):
-        initial_state = initial_state.float()
-    tensors = Tensors(x, weight, bias, residual, initial_state, cu_seqlens, cu_seqlens_cpu).autocast()
-    if in_place:
-        refuse_context(op, cp_context)
-        output = call_in_place(op, "convolution_prefill", _prefill, tensors, _is_silu(op, activation), *slots)
-        return output, initial_state if output_final_state else None
-    return call_under(op, cp_context, _call, tensors, activation, output_final_state)
+    return call_under(
+        "causal_conv1d", cp_context, _call, tensors, slots, activation, output_final_state, batch_invariant
+    )
 
 
 def causal_conv1d_update(
@@ -154,9 +147,23 @@ def _prefill(*arguments: Any) -> Tensor:
 
 
 def _call(
-    context: _native.Context | None, tensors: Tensors, activation: str | None, output_final_state: bool
+    context: _native.Context | None,
+    tensors: Tensors,
+    slots: Slots,
+    activation: str | None,
+    output_final_state: bool,
+    batch_invariant: bool,
 ) -> Results:
-    silu = _is_silu("causal_conv1d", activation)
+    op = "causal_conv1d"
+    if batch_invariant and context is not None:
+        raise ValueError(f"{op}: batch_invariant must be off under a context, where the cuts depend on the packing")
+    silu, state, tensors = _is_silu(op, activation), tensors.initial_state, tensors.autocast()
+    if slots.any_given():
+        refuse_context(op, context)
+        output = call_in_place(op, "convolution_prefill", _prefill, tensors, silu, *slots)
+        return output, state if output_final_state else None
+    if isinstance(state, Tensor) and state.dtype in (torch.bfloat16, torch.float16):
+        tensors = Tensors(*tensors[:4], state.float(), *tensors[5:])
     if context is None and is_tracing():
         output, final_state = torch.ops.deltarelay.convolution(*tensors, silu, bool(output_final_state))
         return output, final_state if output_final_state else None
@@ -223,31 +230,21 @@ def _save_for_gradients(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor,
 
 
 def _gradients(ctx: Any, grad_output: Tensor | None, grad_final_state: Tensor | None) -> tuple[Tensor | None, ...]:
+    refuse_second_derivative()
     tensors, needed = ctx.saved_tensors, ctx.needs_input_grad
     incoming = zeros_if_none(grad_output, tensors[0]), grad_final_state if ctx.with_state else None
     gradients = torch.ops.deltarelay.convolution_backward(*tensors, ctx.silu, *incoming, needed[_RESIDUAL])
     return tuple(gradients[index] if each else None for index, each in enumerate(needed))
 
 
-def _register() -> torch.library.Library:
-    library = torch.library.Library("deltarelay", "FRAGMENT")
-    library.define(f"convolution({_SCHEMA}, bool output_final_state) -> (Tensor, Tensor)")
-    library.define(
-        f"convolution_backward({_SCHEMA}, Tensor grad_output, Tensor? grad_final_state, bool with_residual)"
-        " -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
-    )
-    for name, implementation, fake in (
-        ("convolution", _forward, _fake_forward),
-        ("convolution_backward", _backward, _fake_backward),
-    ):
-        library.impl(name, implementation, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"deltarelay::{name}", fake, lib=library)
-    torch.library.register_autograd(
-        "deltarelay::convolution", _gradients, setup_context=_save_for_gradients, lib=library
-    )
-    return library
-
-
-_LIBRARY = _register()  # The operators last as long as this object.
+define("convolution", f"{_SCHEMA}, bool output_final_state", 2, _forward, _fake_forward)
+define(
+    "convolution_backward",
+    f"{_SCHEMA}, Tensor grad_output, Tensor? grad_final_state, bool with_residual",
+    5,
+    _backward,
+    _fake_backward,
+)
+define_gradients("convolution", _save_for_gradients, _gradients)
 register_in_place("convolution_update", _SCHEMA, _update, 0)
 register_in_place("convolution_prefill", _SCHEMA, _prefill, 0)

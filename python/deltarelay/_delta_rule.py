@@ -138,7 +138,7 @@ def chunk_kda(
     `return_intermediate_states` only keeps its place in the order, and must be False.
     """
     if return_intermediate_states:
-        raise ValueError(f"chunk_kda: return_intermediate_states must be False, got {return_intermediate_states!r}")
+        call_under("chunk_kda", cp_context, _refuse_intermediate_states, return_intermediate_states)
     tensors = Tensors(q, k, v, g, beta, initial_state, A_log, dt_bias, cu_seqlens, cu_seqlens_cpu)
     options = Options(
         True,
@@ -154,6 +154,10 @@ def chunk_kda(
     )
     slots = Slots(state_indices, has_initial_state, None, checkpoint_indices, checkpoint_every)
     return call_under("chunk_kda", cp_context, _call, tensors, options, slots, output_final_state, check_values)
+
+
+def _refuse_intermediate_states(_: _native.Context | None, given: object) -> None:
+    raise ValueError(f"chunk_kda: return_intermediate_states must be False, got {given!r}")
 
 
 def _call(

@@ -8,26 +8,24 @@ import torch
 from torch import Tensor
 
 from . import _native
-from ._arguments import ARGUMENT_COUNT, TENSOR_COUNT, Options, Tensors
-from ._autograd import Results, delta_rule, wants_gradient
-from ._operators import SCHEMA, is_tracing
+from ._arguments import Options, Results, Tensors
+from ._autograd import delta_rule
+from ._gradients import wants_gradient
+from ._operators import SCHEMA, split_arguments
 from ._slots import Slots, call_in_place, register_in_place
+from ._tracing import is_tracing
 from ._values import refuse_bad_values
 
 _NO_SLOTS = Slots()
 
 
-def _split(arguments: tuple[Any, ...]) -> tuple[tuple[Any, ...], ...]:
-    return arguments[:TENSOR_COUNT], arguments[TENSOR_COUNT:ARGUMENT_COUNT], arguments[ARGUMENT_COUNT:]
-
-
 def _prefill(*arguments: Any) -> Tensor:
-    tensors, options, slots = _split(arguments)
+    tensors, options, slots = split_arguments(arguments)
     return _native.prefill(tensors, options, slots)
 
 
 def _decode_in_place(*arguments: Any) -> Tensor:
-    tensors, options, slots = _split(arguments)
+    tensors, options, slots = split_arguments(arguments)
     return _native.decode(tensors, options, slots, False)[0]
 
 

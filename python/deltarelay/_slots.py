@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._autograd import wants_gradient
-from ._operators import is_tracing
+from ._gradients import wants_gradient
+from ._tracing import LIBRARY, define, fake_like, is_tracing
 
 
 class Slots(NamedTuple):
@@ -30,18 +30,13 @@ class Slots(NamedTuple):
 
 
 _SLOTS_SCHEMA = f"{', '.join(f'Tensor? {name}' for name in Slots._fields[:-1])}, int? checkpoint_every"
-_LIBRARY = torch.library.Library("deltarelay", "FRAGMENT")  # The operators last as long as this object.
 
 
 def register_in_place(name: str, schema: str, implementation: Callable[..., Tensor], like: int) -> None:
     """An operator that takes `schema` and then the slots. Its result has the shape and type of argument `like`."""
     in_place = schema.replace("Tensor? initial_state", "Tensor(a!)? initial_state")
-    _LIBRARY.define(f"{name}({in_place}, {_SLOTS_SCHEMA}) -> Tensor")
-    _LIBRARY.impl(name, implementation, "CompositeExplicitAutograd")
-    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    torch.library.register_fake(
-        f"deltarelay::{name}", lambda *arguments: arguments[like].new_empty(arguments[like].shape), lib=_LIBRARY
-    )
+    define(name, f"{in_place}, {_SLOTS_SCHEMA}", 1, implementation, lambda *arguments: fake_like(arguments[like]))
+    LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
 
 
 class _NoGradient(torch.autograd.Function):

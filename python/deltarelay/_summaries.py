@@ -8,7 +8,8 @@ from torch import Tensor
 from . import _native
 from ._arguments import Options, Tensors
 from ._autocast import autocast
-from ._operators import is_tracing, transitions_with_offsets
+from ._operators import transitions_with_offsets
+from ._tracing import is_tracing
 from ._values import refuse_bad_values
 
 

@@ -7,11 +7,12 @@ from torch import Tensor
 
 from . import _native
 from ._arguments import Options, Tensors, on_host
+from ._tracing import untraced
 
 
 def refuse_bad_values(op: str, tensors: Tensors, options: Options, context: _native.Context | None = None) -> None:
-    """What `check_values` asks for. It reads values, which a compiler must not trace."""
-    (torch.compiler.disable(_judge) if torch.compiler.is_compiling() else _judge)(op, tensors, options, context)
+    """What `check_values` asks for."""
+    untraced(_judge, op, tensors, options, context)
 
 
 def _judge(op: str, tensors: Tensors, options: Options, context: _native.Context | None) -> None:

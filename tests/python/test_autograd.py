@@ -1,7 +1,11 @@
 """What a call saves belongs to that call, and tracers see the same operation."""
 
+from contextlib import nullcontext
+from functools import partial
+
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import calls
@@ -75,9 +79,20 @@ def test_an_input_changed_before_the_backward_is_caught(rule):
         finish()
 
 
-def test_a_second_derivative_is_refused(rule):
-    with pytest.raises(RuntimeError, match="no second derivative"):
-        start(make_case("cpu", rule, [10]), OPS[rule])(create_graph=True)
+class Passing(TorchDispatchMode):
+    """Under any mode, such as that of selective checkpointing, the calls are operators."""
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        return function(*arguments, **keywords or {})
+
+
+@pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.parametrize("op", calls.TRAINING)
+def test_a_second_derivative_is_refused(op, traced, monkeypatch):
+    monkeypatch.setattr(torch.autograd, "grad", partial(torch.autograd.grad, create_graph=True))
+    call = calls.make_call("cpu", op, [10], sizes=(8, 8))
+    with Passing() if traced else nullcontext(), pytest.raises(RuntimeError, match="no second derivative"):
+        calls.actual(call)
 
 
 def test_one_compiled_graph_serves_every_length(rule):

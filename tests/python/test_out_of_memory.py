@@ -38,12 +38,12 @@ def test_a_result_that_no_machine_can_hold(device, op):
 class FailingAllocation(TorchDispatchMode):
     """Fails one of the allocations that the library makes on this thread."""
 
-    def __init__(self, index):
+    def __init__(self, index, allocates=torch.ops.aten.new_empty.default):
         super().__init__()
-        self.left = index
+        self.left, self.allocates = index, allocates
 
     def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
-        if function is torch.ops.aten.new_empty.default:
+        if function is self.allocates:
             self.left -= 1
             if self.left == -1:
                 raise torch.OutOfMemoryError("out of memory")
@@ -71,6 +71,23 @@ def test_any_allocation_that_fails_on_one_rank_raises_on_all(device, op, degree)
     failures = on_contexts(2, call.boundaries, work, check_calls=True, ulysses_degree=degree)
     assert failures[0] == failures[1] >= 6  # Results and gradients.
     assert all(("out of memory" if fails else "got an error on rank 0") in message for fails, message in messages)
+
+
+@pytest.mark.parametrize("op", TRAINING)
+def test_a_cast_that_fails_on_one_rank_raises_on_all(op):
+    call = make_call("cpu", op, [12], sizes=(8, 8), dtype="float32")
+
+    def work(communicator):
+        context = context_over(communicator, torch.tensor(call.boundaries), check_calls=True)
+        fails = communicator.rank == 0
+        with (
+            torch.autocast("cpu"),
+            FailingAllocation(0, torch.ops.aten._to_copy.default) if fails else nullcontext(),
+            pytest.raises(RuntimeError, match="out of memory" if fails else "got an error on rank 0"),
+        ):
+            actual(call, context)
+
+    on_threads(2, work)
 
 
 @contextmanager

@@ -1,11 +1,13 @@
 """Ranks change nothing beyond rounding."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+import calls
 from cases import (
     OPS,
     actual,
@@ -233,6 +235,28 @@ def test_checked_calls_fail_on_every_rank_and_leave_the_context_usable(change, e
 
     for output in on_threads(3, work):
         torch.testing.assert_close(output, OPS["gdn"](**inputs)[0], atol=1e-3, rtol=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("op", "option"),
+    [
+        ("kda-training", "return_intermediate_states"),
+        ("kda-training", "batch_invariant"),
+        ("kda-training", "checkpoint_every"),
+        ("convolution-training", "batch_invariant"),
+        ("convolution-training", "checkpoint_every"),
+    ],
+)
+def test_an_option_that_one_rank_may_not_pass_raises_on_all(op, option):
+    call = calls.make_call("cpu", op, [12], sizes=(8, 8))
+
+    def work(communicator):
+        context = context_over(communicator, torch.tensor([0, 12]), check_calls=True)
+        bad = communicator.rank == 1
+        with pytest.raises(ValueError if bad else RuntimeError, match="must be" if bad else "an error on rank 1"):
+            calls.actual(replace(call, options=call.options | ({option: 1} if bad else {})), context)
+
+    on_threads(2, work)
 
 
 def test_a_compiled_function_may_use_a_context():

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from .._context import Context, build_cp_context
+from .._tracing import untraced
 from ._cache import cache_among, has_history
 from ._documents import Documents, find_starts, require_plain_mask, text_positions
 
 OP = "deltarelay.hf"
-Result = TypeVar("Result")
 
 
 def decoder_forward(
@@ -36,13 +36,13 @@ def decoder_forward(
             raise ValueError(f"{OP}: a split call must have no cache and no prepared attention_mask, got one")
         if cu_seqlens is not None:
             raise ValueError(f"{OP}: cu_seq_lens_q must go through shard_batch for a split call, got it directly")
-        context = _checked(context, arguments) or _on_host(_gather_context, group, tokens, positions, mask)
+        context = _checked(context, arguments) or untraced(_gather_context, group, tokens, positions, mask)
         documents = Documents(context=context)
     elif cache is None:
         padding_mask = mask.get("linear_attention") if isinstance(mask, dict) else None if prepared else mask
         documents = _documents_of(tokens, positions, padding_mask, cu_seqlens)
     else:
-        if cu_seqlens is not None and not _on_host(_are_the_rows, cu_seqlens, tokens):
+        if cu_seqlens is not None and not untraced(_are_the_rows, cu_seqlens, tokens):
             raise _packed_with_cache()
         documents = None if prepared else _cached_documents(tokens, positions, mask, cache)
 
@@ -54,12 +54,6 @@ def decoder_forward(
             attention_mask = documents
         arguments["attention_mask"] = {"linear_attention": documents, "full_attention": attention_mask}
     return stock(**arguments)
-
-
-def _on_host(function: Callable[..., Result], *arguments: Any) -> Result:
-    """For a function that reads the values of tensors, which a compiler must not trace."""
-    result: Result = (torch.compiler.disable(function) if torch.compiler.is_compiling() else function)(*arguments)
-    return result
 
 
 def _check_keywords(arguments: dict[str, Any], positions: Tensor | None) -> None:
@@ -111,7 +105,7 @@ def _documents_of(
         return Documents(cu_seqlens, packed=bool(cu_seqlens.shape[0] - 1 > batch) or batch > 1)
     if positions is None and mask is None:
         return Documents(torch.arange(batch + 1, device=tokens.device) * length, packed=False)
-    return _on_host(_read_documents, tokens, positions, mask)
+    return untraced(_read_documents, tokens, positions, mask)
 
 
 def _read_documents(tokens: Tensor, positions: Tensor | None, mask: Tensor | None) -> Documents | None:
