@@ -1,6 +1,6 @@
-"""Gated DeltaNet and Kimi Delta Attention on packed documents, split over any number of ranks."""
+"""GDN, KDA, the short convolution and softmax attention on packed documents, split over any number of ranks."""
 
-from . import hf
+from . import compat, hf
 from ._attention import merge_attention, varlen_attention
 from ._context import Context, build_cp_context
 from ._convolution import causal_conv1d, causal_conv1d_update
@@ -18,6 +18,7 @@ __all__ = [
     "chunk_gated_delta_rule",
     "chunk_kda",
     "chunk_transitions",
+    "compat",
     "fused_recurrent_gated_delta_rule",
     "fused_recurrent_kda",
     "hf",
