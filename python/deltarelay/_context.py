@@ -70,7 +70,8 @@ def call_under(op: str, context: Context | None, call: Callable[..., Result], *a
         return call(None, *arguments)
     if not isinstance(context, Context):
         raise TypeError(f"{op}: cp_context must come from deltarelay.build_cp_context, got {type(context).__name__}")
-    return untraced(together, context._native, call, *arguments)
+    result: Result = untraced(together, context._native, call, *arguments)
+    return result
 
 
 class _Gather(torch.autograd.Function):
