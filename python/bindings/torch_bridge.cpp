@@ -44,6 +44,7 @@ struct Torch {
   const ExchangeApi* exchange = nullptr;
   nb::handle tensor_type;
   nb::handle new_empty;
+  nb::handle is_neg;
   nb::handle dtype_keyword;
   nb::handle thread_count;
   nb::handle from_buffer;
@@ -71,39 +72,7 @@ DType dtype_of(const DLTensor& borrowed, nb::handle tensor, const char* op, cons
                   attribute_text(tensor, "dtype"));
 }
 
-}  // namespace
-
-void import_torch() {
-  const nb::module_ module = nb::module_::import_("torch");
-  const auto keep = [](nb::handle owner, const char* name) { return nb::getattr(owner, name).release(); };
-  torch.tensor_type = keep(module, "Tensor");
-  torch.new_empty = keep(torch.tensor_type, "new_empty");
-  torch.dtype_keyword = nb::make_tuple(nb::steal(PyUnicode_InternFromString("dtype"))).release();
-  torch.thread_count = keep(module, "get_num_threads");
-  torch.from_buffer = keep(module, "frombuffer");
-  for (std::size_t index = 0; index < kElementTypes.size(); ++index) {
-    torch.dtypes[index] = keep(module, kElementTypes[index].name);
-  }
-
-  const nb::object capsule = nb::getattr(torch.tensor_type, "__dlpack_c_exchange_api__", nb::none());
-  if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") != 0) {
-    torch.exchange = static_cast<const ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
-  }
-  while (torch.exchange != nullptr && torch.exchange->major_version != 1) torch.exchange = torch.exchange->older;
-  if (torch.exchange == nullptr || torch.exchange->borrow == nullptr) {
-    throw nb::import_error("deltarelay needs PyTorch 2.11 or later, for version 1 of DLPack's C exchange API");
-  }
-}
-
-void throw_type_error(const char* op, const char* name, const char* expected, nb::handle got) {
-  throw TypeError(prefix(op, name) + " must be " + expected + ", got " + nb::inst_name(got).c_str());
-}
-
-TensorView view_of(nb::handle tensor, const char* op, const char* name) {
-  if (tensor.is_none()) return {};
-  if (PyObject_TypeCheck(tensor.ptr(), reinterpret_cast<PyTypeObject*>(torch.tensor_type.ptr())) == 0) {
-    throw_type_error(op, name, "a tensor", tensor);
-  }
+TensorView borrow(nb::handle tensor, const char* op, const char* name) {
   DLTensor borrowed;
   const bool dense = torch.exchange->borrow(tensor.ptr(), &borrowed) == 0;
   if (!dense) PyErr_Clear();
@@ -130,6 +99,47 @@ TensorView view_of(nb::handle tensor, const char* op, const char* name) {
   return view;
 }
 
+}  // namespace
+
+void import_torch() {
+  const nb::module_ module = nb::module_::import_("torch");
+  const auto keep = [](nb::handle owner, const char* name) { return nb::getattr(owner, name).release(); };
+  torch.tensor_type = keep(module, "Tensor");
+  torch.new_empty = keep(torch.tensor_type, "new_empty");
+  torch.is_neg = keep(torch.tensor_type, "is_neg");
+  torch.dtype_keyword = nb::make_tuple(nb::steal(PyUnicode_InternFromString("dtype"))).release();
+  torch.thread_count = keep(module, "get_num_threads");
+  torch.from_buffer = keep(module, "frombuffer");
+  for (std::size_t index = 0; index < kElementTypes.size(); ++index) {
+    torch.dtypes[index] = keep(module, kElementTypes[index].name);
+  }
+
+  const nb::object capsule = nb::getattr(torch.tensor_type, "__dlpack_c_exchange_api__", nb::none());
+  if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") != 0) {
+    torch.exchange = static_cast<const ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  }
+  while (torch.exchange != nullptr && torch.exchange->major_version != 1) torch.exchange = torch.exchange->older;
+  if (torch.exchange == nullptr || torch.exchange->borrow == nullptr) {
+    throw nb::import_error("deltarelay needs PyTorch 2.11 or later, for version 1 of DLPack's C exchange API");
+  }
+}
+
+void throw_type_error(const char* op, const char* name, const char* expected, nb::handle got) {
+  throw TypeError(prefix(op, name) + " must be " + expected + ", got " + nb::inst_name(got).c_str());
+}
+
+TensorView view_of(nb::handle tensor, const char* op, const char* name) {
+  if (tensor.is_none()) return {};
+  if (PyObject_TypeCheck(tensor.ptr(), reinterpret_cast<PyTypeObject*>(torch.tensor_type.ptr())) == 0) {
+    throw_type_error(op, name, "a tensor", tensor);
+  }
+  // DLPack would hand over the memory without the sign, as of `z.conj().imag`.
+  if (torch.is_neg(tensor).ptr() == Py_True) {
+    throw ValueError(prefix(op, name) + " must have been through resolve_neg(), got a lazily negated view");
+  }
+  return borrow(tensor, op, name);
+}
+
 Buffer saved_buffer(nb::handle saved, const char* op, Device device) {
   const TensorView bytes = view_of(saved, op, "saved");
   if (bytes.dtype != DType::uint8 || !bytes.is_contiguous() || bytes.device != device) {
@@ -145,6 +155,9 @@ bool flag(nb::handle value, const char* op, const char* name) {
 
 std::optional<float> number(nb::handle value, const char* op, const char* name) {
   if (value.is_none()) return std::nullopt;
+  if (nb::isinstance(value, torch.tensor_type) && nb::cast<bool>(value.attr("requires_grad"))) {
+    throw TypeError(prefix(op, name) + " must be a constant, since it gets no gradient, got requires_grad");
+  }
   double result = 0;
   if (!nb::try_cast(value, result)) throw_type_error(op, name, "a number or None", value);
   return static_cast<float>(result);
@@ -160,7 +173,7 @@ nb::object Allocator::tensor(std::span<const std::int64_t> shape, DType dtype, T
   nb::object result =
       nb::steal(PyObject_Vectorcall(torch.new_empty.ptr(), arguments.data(), 2, torch.dtype_keyword.ptr()));
   if (!result.is_valid()) throw nb::python_error();
-  view = view_of(result, "deltarelay", "a new tensor");
+  view = borrow(result, "deltarelay", "a new tensor");
   return result;
 }
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 
 def refuse_second_derivative() -> None:
@@ -16,7 +17,10 @@ def wants_gradient(tensors: tuple[Tensor | None, ...]) -> bool:
         for tensor in tensors:
             if isinstance(tensor, Tensor) and tensor.requires_grad:
                 return True
-    return False
+    # In forward mode an autograd function raises, where a direct call would drop the tangents.
+    return forward_ad._current_level >= 0 and any(
+        isinstance(tensor, Tensor) and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
+    )
 
 
 def zeros_if_none(grad_output: Tensor | None, like: Tensor) -> Tensor:

@@ -215,6 +215,7 @@ def tokens(*shape, dtype=torch.float32):
         ({"window": 5}, TypeError, "window must be a pair (left, right), got 5"),
         ({"window": (1.5, 0)}, TypeError, "window must hold integers or None, got (1.5, 0)"),
         ({"causal": "yes"}, TypeError, "causal must be a bool, got str"),
+        ({"scale": torch.tensor(0.5, requires_grad=True)}, TypeError, "scale must be a constant"),
         ({"scale": torch.inf}, ValueError, "scale must be finite, got inf"),
         ({"cp_context": object()}, TypeError, "cp_context must come from"),
     ],

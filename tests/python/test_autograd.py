@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -93,6 +94,20 @@ def test_a_second_derivative_is_refused(op, traced, monkeypatch):
     call = calls.make_call("cpu", op, [10], sizes=(8, 8))
     with Passing() if traced else nullcontext(), pytest.raises(RuntimeError, match="no second derivative"):
         calls.actual(call)
+
+
+def test_forward_mode_is_refused():
+    x, gate = torch.ones(1, 5, 1, 8), torch.zeros(1, 5, 1)
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, x)
+        for call in (
+            partial(deltarelay.chunk_gated_delta_rule, x, x, dual, gate, gate),
+            partial(deltarelay.fused_recurrent_kda, x, x, dual, -x, gate),
+            partial(deltarelay.causal_conv1d, dual[:, :, 0], torch.ones(8, 4)),
+            partial(deltarelay.varlen_attention, x[0], x[0], dual[0]),
+        ):
+            with pytest.raises(NotImplementedError, match="forward mode"):
+                call()
 
 
 def test_one_compiled_graph_serves_every_length(rule):

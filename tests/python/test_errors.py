@@ -40,6 +40,7 @@ BAD_VALUES = [
         {"cu_seqlens": torch.tensor([0, 10]), "cu_seqlens_cpu": torch.tensor([0, 12])},
         "cu_seqlens_cpu must end within the 10 tokens of k, got 12",
     ),
+    ({"g": ones(1, 10, 4, dtype=torch.complex64).conj().imag}, "g must have been through resolve_neg()"),
     ({"scale": float("nan")}, "scale must be finite, got nan"),
     ({"allow_neg_eigval": True}, "allow_neg_eigval must come with use_beta_sigmoid_in_kernel"),
     ({"use_gate_in_kernel": True}, "A_log must be a tensor with use_gate_in_kernel"),
@@ -65,6 +66,8 @@ BAD_TYPES = [
     ({"cu_seqlens": [0, 10]}, "cu_seqlens must be a tensor, got list"),
     ({"cu_seqlens": torch.tensor([0.0, 10.0])}, "cu_seqlens must be int32 or int64, got float32"),
     ({"scale": "1"}, "scale must be a number or None, got str"),
+    ({"scale": torch.tensor(0.5, requires_grad=True)}, "scale must be a constant, since it gets no gradient"),
+    ({"lower_bound": torch.tensor(-5.0, requires_grad=True)}, "lower_bound must be a constant"),
     ({"state_v_first": "no"}, "state_v_first must be a bool, got str"),
     ({"cp_context": 1}, "cp_context must come from deltarelay.build_cp_context, got int"),
 ]
