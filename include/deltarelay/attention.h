@@ -1,7 +1,7 @@
 // Softmax attention on packed documents, in memory that is linear in the tokens.
 //
-// Calls work as in delta_rule.h. Tq and Tk tokens, N documents, H query heads and HK key heads, with H a multiple of HK.
-// The head sizes D and DV are at most 256.
+// Calls work as in delta_rule.h. Tq and Tk tokens, N documents, H query heads and HK key heads, with H a multiple of
+// HK. The head sizes D and DV are at most 256.
 #pragma once
 
 #include <array>
@@ -13,6 +13,8 @@
 #include "deltarelay/tensor.h"
 
 namespace deltarelay {
+
+class Context;
 
 /// Query i of a document sees its keys from d - `window_left` to d + `window_right`, where d is the query's diagonal.
 struct AttentionOptions {
@@ -34,6 +36,9 @@ struct AttentionInputs {
   /// Optional, bool [Tq, Tk] or [H, Tq, Tk]. False hides a key that the documents and the options would show.
   TensorView mask;
   AttentionOptions options;
+  /// If set, every rank of it makes the call, and all tensors hold this rank's tokens. Its boundaries replace
+  /// `cu_seqlens_q`, and there is neither a `cu_seqlens_k` nor a `mask`.
+  const Context* context = nullptr;
 };
 
 /// A query that sees no key has 0, -inf and 0.

@@ -8,6 +8,5 @@
 #include "deltarelay/error.h"
 #include "deltarelay/limits.h"
 #include "deltarelay/serving.h"
-#include "deltarelay/split_attention.h"
 #include "deltarelay/system.h"
 #include "deltarelay/tensor.h"

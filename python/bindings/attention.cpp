@@ -1,7 +1,8 @@
 #include <span>
 
 #include "bindings.h"
-#include "deltarelay/split_attention.h"
+#include "deltarelay/attention.h"
+#include "deltarelay/context.h"
 #include "torch_bridge.h"
 
 namespace deltarelay::python {
@@ -12,7 +13,7 @@ using namespace nb::literals;
 constexpr const char* kOp = "varlen_attention";
 
 /// The tuples have the order of `Tensors` and `Options` in _attention.py.
-AttentionInputs inputs_of(const nb::tuple& tensors, const nb::tuple& options) {
+AttentionInputs inputs_of(const nb::tuple& tensors, const nb::tuple& options, const Context* context) {
   const auto bound = [](nb::handle value) {
     return value.is_none() ? std::nullopt : std::optional(nb::cast<std::int64_t>(value));
   };
@@ -26,7 +27,8 @@ AttentionInputs inputs_of(const nb::tuple& tensors, const nb::tuple& options) {
                       .window_left = bound(options[1]),
                       .window_right = bound(options[2]),
                       .bottom_right = flag(options[3], kOp, "bottom_right"),
-                      .scale = number(options[4], kOp, "scale")}};
+                      .scale = number(options[4], kOp, "scale")},
+          .context = context};
 }
 
 AttentionResult result_of(const nb::tuple& result, const char* op) {
@@ -41,17 +43,17 @@ nb::tuple allocate(AttentionResult& result, std::span<const std::int64_t> shape,
 }
 
 nb::tuple forward(const nb::tuple& tensors, const nb::tuple& options, const Context* context) {
-  SplitAttentionForward call{context, {.inputs = inputs_of(tensors, options)}};
+  AttentionForward call{.inputs = inputs_of(tensors, options, context)};
   const auto shape = output_shape(call);
   const Allocator allocator(tensors[0]);
-  nb::tuple result = allocate(call.local.result, shape, call.local.inputs.q.dtype, allocator);
-  Invocation(call.local.inputs.q.device)(call, allocator);
+  nb::tuple result = allocate(call.result, shape, call.inputs.q.dtype, allocator);
+  Invocation(call.inputs.q.device)(call, allocator);
   return result;
 }
 
 nb::tuple backward(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& result, nb::handle grad_output,
                    bool deterministic, const Context* context) {
-  AttentionBackward call{.inputs = inputs_of(tensors, options),
+  AttentionBackward call{.inputs = inputs_of(tensors, options, context),
                          .result = result_of(result, kOp),
                          .grad_output = view_of(grad_output, kOp, "grad_output"),
                          .deterministic = deterministic};
@@ -60,7 +62,7 @@ nb::tuple backward(const nb::tuple& tensors, const nb::tuple& options, const nb:
   const Allocator allocator(tensors[0]);
   nb::tuple gradients = nb::make_tuple(allocator.like(inputs.q, call.grad_q), allocator.like(inputs.k, call.grad_k),
                                        allocator.like(inputs.v, call.grad_v));
-  Invocation(inputs.q.device)(SplitAttentionBackward{context, call}, allocator);
+  Invocation(inputs.q.device)(call, allocator);
   return gradients;
 }
 

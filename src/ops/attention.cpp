@@ -4,7 +4,7 @@
 #include <cmath>
 #include <vector>
 
-#include "deltarelay/split_attention.h"
+#include "deltarelay/context.h"
 #include "ops/comparison.h"
 #include "ops/launcher.h"
 #include "parallel/attention_executor.h"
@@ -35,12 +35,12 @@ void check_statistics(const Checker& check, std::initializer_list<Argument> stat
 /// A call whose inputs have passed validation.
 class Attention {
  public:
-  Attention(const AttentionInputs& inputs, const Context* context) : inputs_(inputs), context_(context) {
+  explicit Attention(const AttentionInputs& inputs) : inputs_(inputs), context_(inputs.context) {
     check_tokens();
     problem_ = {.q = inputs.q, .k = inputs.k, .v = inputs.v, .window = window_of(inputs.options)};
     problem_.scale = inputs.options.scale.value_or(static_cast<float>(1 / std::sqrt(problem_.key_dim())));
     if (!std::isfinite(problem_.scale)) check_.fail("scale must be finite, got ", problem_.scale);
-    if (context != nullptr) {
+    if (context_ != nullptr) {
       check_shard();
       return;
     }
@@ -216,8 +216,8 @@ class Attention {
 };
 
 template <class Call>
-std::size_t measure(const Call& call, const Context* context, int threads) {
-  const Attention op(call.inputs, context);
+std::size_t measure(const Call& call, int threads) {
+  const Attention op(call.inputs);
   return Launcher::workspace_bytes(op.checker(), op.q(), threads, op.steps(call));
 }
 
@@ -255,22 +255,10 @@ void check_merge(const Checker& check, const AttentionMerge& call) {
 
 }  // namespace
 
-std::array<std::int64_t, 3> output_shape(const AttentionForward& call) {
-  return output_shape(SplitAttentionForward{nullptr, call});
-}
+std::array<std::int64_t, 3> output_shape(const AttentionForward& call) { return Attention(call.inputs).output_shape(); }
 
-std::array<std::int64_t, 3> output_shape(const SplitAttentionForward& call) {
-  return Attention(call.local.inputs, call.context).output_shape();
-}
-
-std::size_t workspace_bytes(const AttentionForward& call, int threads) { return measure(call, nullptr, threads); }
-std::size_t workspace_bytes(const AttentionBackward& call, int threads) { return measure(call, nullptr, threads); }
-std::size_t workspace_bytes(const SplitAttentionForward& call, int threads) {
-  return measure(call.local, call.context, threads);
-}
-std::size_t workspace_bytes(const SplitAttentionBackward& call, int threads) {
-  return measure(call.local, call.context, threads);
-}
+std::size_t workspace_bytes(const AttentionForward& call, int threads) { return measure(call, threads); }
+std::size_t workspace_bytes(const AttentionBackward& call, int threads) { return measure(call, threads); }
 
 std::size_t workspace_bytes(const AttentionMerge& call, int /*threads*/) {
   check_merge(Checker("merge_attention"), call);
@@ -278,23 +266,15 @@ std::size_t workspace_bytes(const AttentionMerge& call, int /*threads*/) {
 }
 
 void run(const AttentionForward& call, const Execution& execution) {
-  run(SplitAttentionForward{nullptr, call}, execution);
-}
-void run(const AttentionBackward& call, const Execution& execution) {
-  run(SplitAttentionBackward{nullptr, call}, execution);
-}
-
-void run(const SplitAttentionForward& call, const Execution& execution) {
-  const Attention op(call.local.inputs, call.context);
+  const Attention op(call.inputs);
   Launcher::launch(op.checker(), op.q(), execution,
-                   agreed(op.checker(), call.context, op.signature(call.local.result), op.steps(call.local)));
+                   agreed(op.checker(), call.inputs.context, op.signature(call.result), op.steps(call)));
 }
 
-void run(const SplitAttentionBackward& call, const Execution& execution) {
-  const Attention op(call.local.inputs, call.context);
-  Launcher::launch(
-      op.checker(), op.q(), execution,
-      agreed(op.checker(), call.context, backward_of(op.signature(call.local.result)), op.steps(call.local)));
+void run(const AttentionBackward& call, const Execution& execution) {
+  const Attention op(call.inputs);
+  Launcher::launch(op.checker(), op.q(), execution,
+                   agreed(op.checker(), call.inputs.context, backward_of(op.signature(call.result)), op.steps(call)));
 }
 
 void run(const AttentionMerge& call, const Execution& execution) {

@@ -82,18 +82,19 @@ std::size_t largest_workspace(int ranks, const char* method) {
   constexpr std::int64_t kTokens = 512;
   Memory memory;
   const auto tokens = [&] { return memory.tensor({kTokens, 2, 64}); };
-  const AttentionBackward local{.inputs = {.q = tokens(), .k = tokens(), .v = tokens(), .options = {.causal = true}},
-                                .result = {tokens(), memory.tensor({kTokens, 2}), memory.tensor({kTokens, 2})},
-                                .grad_output = tokens(),
-                                .grad_q = tokens(),
-                                .grad_k = tokens(),
-                                .grad_v = tokens()};
+  AttentionBackward local{.inputs = {.q = tokens(), .k = tokens(), .v = tokens(), .options = {.causal = true}},
+                          .result = {tokens(), memory.tensor({kTokens, 2}), memory.tensor({kTokens, 2})},
+                          .grad_output = tokens(),
+                          .grad_q = tokens(),
+                          .grad_k = tokens(),
+                          .grad_v = tokens()};
   std::array<std::int64_t, 2> boundaries{0, kTokens * ranks};
   std::size_t largest = 0;
   for (int rank = 0; rank < ranks; ++rank) {
     const Context context(TensorView::contiguous(boundaries.data(), DType::int64, {}, {2}),
                           std::make_shared<Echo>(rank, ranks), {.attention_method = method});
-    largest = std::max(largest, workspace_bytes(SplitAttentionBackward{&context, local}, 1));
+    local.inputs.context = &context;
+    largest = std::max(largest, workspace_bytes(local, 1));
   }
   return largest;
 }
