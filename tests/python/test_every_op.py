@@ -238,3 +238,19 @@ def test_a_graph_replays_with_new_boundaries(op):
         assert_same_bits(replayed, actual(call, cu_seqlens=cu_seqlens))
 
     on_every_kernel(make_call("cuda", op, [64, 64]), capture_and_replay)
+
+
+@pytest.mark.gpu
+@each(TRAINING)
+def test_a_graph_keeps_boundaries_that_came_from_the_host(op):
+    def capture_and_replay(call):
+        cu_seqlens, graph = torch.tensor(call.boundaries), torch.cuda.CUDAGraph()
+        want = actual(call, cu_seqlens=cu_seqlens)
+        with torch.cuda.graph(graph):
+            replayed = actual(call, cu_seqlens=cu_seqlens)
+        cu_seqlens[1] = 1
+        actual(call, cu_seqlens=cu_seqlens)  # Reuses the host memory of the captured call.
+        graph.replay()
+        assert_same_bits(replayed, want)
+
+    on_every_kernel(make_call("cuda", op, [64, 64]), capture_and_replay)
