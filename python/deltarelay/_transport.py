@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Protocol
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 Messages = list[tuple[int, Tensor]]  # The peer's rank within the group, and flat uint8 memory.
+
+_CONNECTED_GROUPS: WeakSet[object] = WeakSet()
 
 
 class Transport(Protocol):
@@ -38,6 +41,21 @@ class DistributedTransport:
         self._gpu = gpu
         self._backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
         self.reaches_gpus = self._backends.get("cuda", "gloo") != "gloo"
+        if self.reaches_gpus and "cpu" in self._backends:
+            self._connect_gpus(group or dist.group.WORLD)
+
+    def _connect_gpus(self, group: object) -> None:
+        """NCCL's first operation needs every rank, and a later transfer may leave some out.
+
+        A group with both back ends builds its contexts on the host, so once its ranks use GPUs they meet there too.
+        """
+        if group in _CONNECTED_GROUPS:
+            return
+        uses_gpu = torch.tensor(int(torch.cuda.is_initialized()), device="cpu")
+        dist.all_reduce(uses_gpu, dist.ReduceOp.MIN, self._group)
+        if uses_gpu:
+            dist.all_reduce(torch.zeros(1, device=self._gpu or "cuda"), group=self._group)
+            _CONNECTED_GROUPS.add(group)
 
     def _staged(self, tensor: Tensor, copy: bool) -> Tensor:
         if tensor.is_cuda:

@@ -128,7 +128,10 @@ def main(device, rank, ranks, rendezvous):
             case = make_case(device, rule, [9, 140, 11], regime, heads=(2, 2), sizes=sizes)
             check(case, None, METHODS if regime == "persistent" else {"auto": {}})
     case = make_case(device, "kda", [9, 60, 11], heads=(2, 2), sizes=(48, 32), dtype="float32")
-    check(case, None, {"an empty rank": {"shard_sizes": [0] + [30] * (ranks - 2) + [80 - 30 * (ranks - 2)]}})
+    empty_rank = {"an empty rank": {"method": "p2p", "shard_sizes": [0] + [30] * (ranks - 2) + [140 - 30 * ranks]}}
+    check(case, None, empty_rank)
+    if device == "cuda" and ranks > 2:  # This group's first transfer on the GPU leaves a rank out.
+        check(case, dist.new_group(backend="cpu:gloo,cuda:nccl"), empty_rank)
 
     # On a GPU, Gloo's messages go through the host.
     members = [1, ranks - 1] if ranks > 2 else [0, 1]
