@@ -22,7 +22,7 @@ run_step() {
     large) "$python" -m pytest -q -m 'gpu and large' ;;
     memcheck) sanitize memcheck ;;
     racecheck) sanitize racecheck delta-rule-general convolution decoding attention-general ;;
-    racecheck-hopper) sanitize racecheck delta-rule-hopper attention-hopper attention-one-pass ;;
+    racecheck-hopper) DELTARELAY_RACECHECK=1 sanitize racecheck delta-rule-hopper attention-hopper attention-one-pass ;;
   esac
 }
 

@@ -4,6 +4,44 @@
 
 namespace deltarelay::cuda {
 
+/// Kernels from static functions of the same names, with one template for all kinds of parameters.
+template <class Family>
+class FamilyKernels final : public DeltaRuleKernels {
+ public:
+  [[nodiscard]] std::size_t saved_bytes(const DeltaRuleProblem& problem) const override {
+    return Family::saved_bytes(problem);
+  }
+  [[nodiscard]] std::size_t range_summary_bytes(const DeltaRuleProblem& problem) const override {
+    return Family::range_summary_bytes(problem);
+  }
+
+  [[nodiscard]] std::size_t workspace_bytes(const DeltaRuleForwardParams& params, int /*threads*/) const override {
+    return Family::workspace_bytes(params);
+  }
+  [[nodiscard]] std::size_t workspace_bytes(const DeltaRuleBackwardParams& params, int /*threads*/) const override {
+    return Family::workspace_bytes(params);
+  }
+  [[nodiscard]] std::size_t workspace_bytes(const StateSummaryParams& params, int /*threads*/) const override {
+    return Family::workspace_bytes(params);
+  }
+  [[nodiscard]] std::size_t workspace_bytes(const GradientSummaryParams& params, int /*threads*/) const override {
+    return Family::workspace_bytes(params);
+  }
+
+  void run(const DeltaRuleForwardParams& params, const Execution& execution) const override {
+    Family::run(params, execution);
+  }
+  void run(const DeltaRuleBackwardParams& params, const Execution& execution) const override {
+    Family::run(params, execution);
+  }
+  void run(const StateSummaryParams& params, const Execution& execution) const override {
+    Family::run(params, execution);
+  }
+  void run(const GradientSummaryParams& params, const Execution& execution) const override {
+    Family::run(params, execution);
+  }
+};
+
 namespace general {
 const DeltaRuleKernels& kernels();
 }

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from cases import OPS, actual, assert_same_bits, assert_within_limits, expected, in_float32, make_case, on_every_kernel
-from deltarelay._bench.workloads import REGIMES
+from deltarelay._bench.workloads import REGIMES, Shape, make_inputs
 from ranks import joined, split
 
 pytestmark = pytest.mark.gpu
@@ -68,33 +68,41 @@ def test_a_long_document_on_few_heads(rule, regime, allow_fade):
     assert_within_limits(case, on_every_kernel("cuda", lambda: actual(case)), in_float32(case))
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize(("ranks", "tokens", "slowed"), [(1, 33_000, 1), (2, 33_000, 1), (2, 58_000, 0.03)])
 @pytest.mark.usefixtures("much_memory")
-def test_long_ranges_whose_heads_fade_or_not(rule, ranks):
-    """Hopper summarises these in parts, some of which stop at a moment that varies."""
-    case = make_case("cuda", rule, [5_000, 33_000, 3_000], "mixed", heads=(4, 32))
+def test_long_ranges_whose_heads_fade_or_not(rule, ranks, tokens, slowed):
+    """Hopper summarises these in parts, some of which stop at a moment that varies. Slowed heads need two to fade."""
+    case = make_case("cuda", rule, [1, 1, 1], "mixed", heads=(4, 32))
+    shape = Shape(rule, (5_000, tokens, 3_000), 4, 32)
+    q, k, v, g, beta = make_inputs(shape, "mixed", device="cuda")  # The host would take too long to draw these.
+    case.inputs |= {"q": q, "k": k, "v": v, "g": slowed * g, "beta": beta}
+    case.boundaries, case.grad_output = shape.cu_seqlens, v.flip(1, 2)
     got = joined(split(case, ranks))
     assert_same_bits(joined(split(case, ranks)), got)
     assert_within_limits(case, {"fastest": got}, in_float32(case))
 
 
 @pytest.mark.parametrize(
-    ("regime", "dtype", "state_scale"),
-    [(regime, "bf16", 1) for regime in REGIMES]
-    + [("persistent", "fp16", 1), ("typical", "bf16", 1e3), pytest.param("mixed", "bf16", 1e3, marks=ROUNDED_STATE)],
+    ("tokens", "regime", "dtype", "state_scale"),
+    [
+        *((32_768, regime, "bf16", 1) for regime in REGIMES),
+        *((1_024, regime, "bf16", 1e3) for regime in REGIMES),
+        (32_768, "persistent", "fp16", 1),
+        (32_768, "typical", "bf16", 1e3),
+        (32_768, "steep", "bf16", 1e3),
+        pytest.param(32_768, "mixed", "bf16", 1e3, marks=ROUNDED_STATE),
+    ],
 )
-def test_hopper_keeps_the_limits_at_32768_tokens(rule, regime, dtype, state_scale):
+def test_hopper_keeps_the_limits_at_length_and_under_a_large_state(rule, tokens, regime, dtype, state_scale):
     if torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("needs a Hopper GPU")
-    case = make_case("cuda", rule, [32_768], regime, heads=(4, 4), dtype=dtype)
+    case = make_case("cuda", rule, [tokens], regime, heads=(4, 4), dtype=dtype)
     case.inputs["initial_state"] *= state_scale
     assert_within_limits(case, {"fastest": actual(case)}, in_float32(case))
 
 
-@pytest.mark.usefixtures("much_memory")
+@pytest.mark.large
 def test_a_document_that_starts_past_2_to_the_31_elements():
-    if torch.cuda.get_device_properties(0).total_memory < 70 * 2**30:
-        pytest.skip("needs a GPU of 80 GB")
     start = 524_288
     case = make_case("cuda", "gdn", [64], "typical", heads=(32, 32), states=False)
     case.inputs["q"] = case.inputs["v"] = case.grad_output = case.inputs["k"]  # One tensor of 4 GiB serves all four.

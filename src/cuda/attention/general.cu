@@ -28,9 +28,9 @@ struct Memory {
   }
 };
 
-/// A block's work, and the tiles that it reads. For each block of columns, from the last, and each query head, they are:
-/// those of the first streamed tensor for S, of the second for dP, of the first for the first result, and of the second
-/// for the second.
+/// A block's work, and the tiles that it reads. For each block of columns, from the last, and each query head, they
+/// are: those of the first streamed tensor for S, of the second for dP, of the first for the first result, and of the
+/// second for the second.
 template <class E, Kind kKind>
 class Stream {
  public:

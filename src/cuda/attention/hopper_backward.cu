@@ -1,5 +1,6 @@
 // The backward pass on Hopper. A block of queries computes S = Q K^T, dP = dO V^T and dQ += dS K. A block of keys
-// computes their transposes, with dK += dS^T Q and dV += P^T dO. Each result is then summed in the registers of one block.
+// computes their transposes, with dK += dS^T Q and dV += P^T dO. Each result is then summed in the registers of one
+// block.
 //
 // The backward of one pass spares two of those seven products: its blocks of keys also compute their share of dQ, and
 // add all three gradients to memory, in an order that varies.
@@ -98,8 +99,7 @@ struct Backward : Sizes {
       store_matrices<false>(tile.data + tile.template matrix_offset<false>(worker.warp % 4, b), grad_scores[b].pair);
     });
     fence_shared_for_async();
-    __syncwarp();
-    if (lane_index() == 0) worker.memory.exchanged.arrive();
+    arrive_as_warp(worker.memory.exchanged);
   }
 
   /// dQ += dS K over the block's 128 keys, 64 columns in each warpgroup. dK's and dV's products are still running.

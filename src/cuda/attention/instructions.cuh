@@ -52,8 +52,9 @@ template <class Place>
 inline constexpr int kDescriptorConstant = Place::kOffset / 16 + (Place::kTileStride / 16 << 16);
 
 /// c[64 x kWidth] = a b^T over 16 places of the sum, plus c where `kAdd`, by a warpgroup. `kWidth` is 64 or 128.
-/// An operand in shared memory is an address over 16, and a type that says: `kOffset`, the bytes from there to its first
-/// element; `kTransposed`, whether the sum runs down the rows; `kTileStride`, then the bytes to its next 64 columns.
+/// An operand in shared memory is an address over 16, and a type that says: `kOffset`, the bytes from there to its
+/// first element; `kTransposed`, whether the sum runs down the rows; `kTileStride`, then the bytes to its next 64
+/// columns.
 template <bool kBfloat16, int kWidth, bool kAdd, class PlaceB>
 DELTARELAY_DEVICE void start_wide_product(float* c, const uint32_t (&a)[4], uint32_t b) {
 #define DELTARELAY_INPUTS \

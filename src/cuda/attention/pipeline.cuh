@@ -7,6 +7,7 @@
 #pragma once
 
 #include "cuda/attention/panels.cuh"
+#include "cuda/device/arrivals.cuh"
 #include "cuda/device/launch.cuh"
 
 namespace deltarelay::cuda::attention::hopper {
@@ -29,7 +30,7 @@ class Pipe {
   DELTARELAY_DEVICE void initialize() {
     for (unsigned each = 0; each < kStages; ++each) {
       full_[each].initialize(1);
-      empty_[each].initialize(kComputeWarps);
+      empty_[each].initialize(arrivals_of(kComputeWarps));
     }
   }
 
@@ -41,10 +42,7 @@ class Pipe {
 
   DELTARELAY_DEVICE void wait(unsigned use) { full_[stage(use)].wait(static_cast<int>(use / kStages)); }
 
-  DELTARELAY_DEVICE void release(unsigned use) {
-    __syncwarp();
-    if (lane_index() == 0) empty_[stage(use)].arrive();
-  }
+  DELTARELAY_DEVICE void release(unsigned use) { arrive_as_warp(empty_[stage(use)]); }
 
  private:
   PhaseBarrier full_[kStages];
@@ -225,7 +223,7 @@ __global__ void __launch_bounds__(kThreads, 1) attention_kernel(const __grid_con
     memory.second_pipe.initialize();
     memory.own_pipe.initialize();
     memory.ticket_pipe.initialize();
-    memory.exchanged.initialize(kComputeWarps);
+    memory.exchanged.initialize(arrivals_of(kComputeWarps));
     fence_shared_for_async();
   }
   __syncthreads();
@@ -252,6 +250,7 @@ void launch_config(const PassArguments& pass, int multiprocessors, void* stream)
   static_assert(sizeof(Memory<Config>) <= std::size_t{227} * 1024);
   const Arguments arguments{
       {map_of(pass.own[0]), map_of(pass.own[1])}, {map_of(pass.streamed[0]), map_of(pass.streamed[1])}, pass};
+  choose_arriving_lanes(stream);
   launch(attention_kernel<Config>, {std::min(pass.schedule.items(), multiprocessors), kThreads, sizeof(Memory<Config>)},
          arguments, stream);
 }

@@ -1,6 +1,6 @@
-// The convolution at the speed of memory. A thread owns 16 bytes of channels and walks a tile of tokens, with the window
-// in registers. Its loads run ahead through a ring in shared memory that no other thread touches, so nothing waits at a
-// barrier and the loads in flight take no registers.
+// The convolution at the speed of memory. A thread owns 16 bytes of channels and walks a tile of tokens, with the
+// window in registers. Its loads run ahead through a ring in shared memory that no other thread touches, so nothing
+// waits at a barrier and the loads in flight take no registers.
 #pragma once
 
 #include "cuda/convolution/elements.cuh"
@@ -224,8 +224,8 @@ __global__ void __launch_bounds__(kThreads, kForwardBlocks)
   }
 }
 
-/// An input's gradient is complete W - 1 tokens later, so the walk goes that far past the segment. `shares` collects the
-/// gradients of the weight, then of the bias.
+/// An input's gradient is complete W - 1 tokens later, so the walk goes that far past the segment. `shares` collects
+/// the gradients of the weight, then of the bias.
 template <class E, int kWidth>
 DELTARELAY_DEVICE void stream_gradients(const ConvolutionBackwardParams& params, const Segment& segment,
                                         int64_t channel, Window<E, kWidth>& window, Lanes<E> (&shares)[kWidth + 1]) {

@@ -25,7 +25,8 @@ DELTARELAY_DEVICE void store_strip(const Matrix& matrix, int column, const Block
   for (int e = 0; e < 8; ++e) matrix.set(affine_row() + block_row(e), column + block_column(e), block[e]);
 }
 
-/// A warp's rows of 128 columns of a matrix. The order of a sum is free, so a thread takes four neighbours of each block.
+/// A warp's rows of 128 columns of a matrix. The order of a sum is free, so a thread takes four neighbours of each
+/// block.
 struct Panel {
   static constexpr int kColumns = 2 * kTile;
   float4 quads[kColumns / kBlock][2];

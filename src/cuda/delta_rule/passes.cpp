@@ -74,6 +74,7 @@ FoldArguments plan_scan(const Problem& problem, const DeltaRuleProblem& source, 
 FoldArguments plan_summary(const Problem& problem, const DeltaRuleProblem& source, Flow flow, const TensorView& offset,
                            const TensorView& transition, Arena& arena, const SharedSummary& shared, int parts) {
   const bool only = shared.ranges.bytes > 0;
+  if (!only) parts = 1;
   Arena shared_arena(shared.ranges);
   FoldArguments fold{.problem = in_parts(problem, parts), .parts = parts};
   fold.summaries = take_summaries(fold.problem, source, flow, 2, only ? shared_arena : arena);

@@ -22,7 +22,7 @@ std::size_t range_summary_bytes(const Problem& problem, const DeltaRuleProblem& 
 FoldArguments plan_scan(const Problem& problem, const DeltaRuleProblem& source, Flow flow, const StateRows& inflow,
                         const StateRows& outflow, Arena& arena, const Buffer& ready = {}, int parts = 1);
 
-/// For the summaries of whole documents.
+/// For the summaries of whole documents. `parts` counts only where a scan shares them.
 FoldArguments plan_summary(const Problem& problem, const DeltaRuleProblem& source, Flow flow, const TensorView& offset,
                            const TensorView& transition, Arena& arena, const SharedSummary& shared = {}, int parts = 1);
 
@@ -35,55 +35,22 @@ inline void clear_shares(const Gradients& gradients, const ParameterArguments& p
             stream);
 }
 
-/// Kernels from a `Family` with `saved_bytes(problem)`, `range_summary_bytes(problem)` and, for each kind of parameters, a `plan(params, arena)` that
-/// lays the workspace out and returns something to `run(stream)`.
-template <class Family>
-class PlannedKernels final : public DeltaRuleKernels {
- public:
-  [[nodiscard]] std::size_t saved_bytes(const DeltaRuleProblem& problem) const override {
-    return Family::saved_bytes(problem);
-  }
-  [[nodiscard]] std::size_t range_summary_bytes(const DeltaRuleProblem& problem) const override {
-    return Family::range_summary_bytes(problem);
-  }
-
-  [[nodiscard]] std::size_t workspace_bytes(const DeltaRuleForwardParams& params, int /*threads*/) const override {
-    return measure(params);
-  }
-  [[nodiscard]] std::size_t workspace_bytes(const DeltaRuleBackwardParams& params, int /*threads*/) const override {
-    return measure(params);
-  }
-  [[nodiscard]] std::size_t workspace_bytes(const StateSummaryParams& params, int /*threads*/) const override {
-    return measure(params);
-  }
-  [[nodiscard]] std::size_t workspace_bytes(const GradientSummaryParams& params, int /*threads*/) const override {
-    return measure(params);
-  }
-
-  void run(const DeltaRuleForwardParams& params, const Execution& execution) const override {
-    execute(params, execution);
-  }
-  void run(const DeltaRuleBackwardParams& params, const Execution& execution) const override {
-    execute(params, execution);
-  }
-  void run(const StateSummaryParams& params, const Execution& execution) const override { execute(params, execution); }
-  void run(const GradientSummaryParams& params, const Execution& execution) const override {
-    execute(params, execution);
-  }
-
- private:
+/// For a family with a `plan(params, arena)` for each kind of parameters, which lays the workspace out and returns
+/// something to `run(stream)`.
+template <class Plans>
+struct Planned : Plans {
   template <class Params>
-  static std::size_t measure(const Params& params) {
+  static std::size_t workspace_bytes(const Params& params) {
     Arena arena;
-    Family::plan(params, arena);
+    Plans::plan(params, arena);
     return arena.bytes();
   }
 
   template <class Params>
-  static void execute(const Params& params, const Execution& execution) {
+  static void run(const Params& params, const Execution& execution) {
     const DeviceGuard guard(params.problem.k.device.index);
     Arena arena(execution.workspace);
-    Family::plan(params, arena).run(execution.stream);
+    Plans::plan(params, arena).run(execution.stream);
   }
 };
 

@@ -13,8 +13,7 @@ struct Links {
 
   [[nodiscard]] DELTARELAY_DEVICE Fade fade(int index) const {
     const Problem& problem = arguments.problem;
-    const Fade* parts =
-        arguments.summaries.fades + (static_cast<int64_t>(index) * problem.value_heads + head) * kFadeFlags;
+    const Fade* parts = fades_of(arguments.summaries, problem, index, head);
     Fade least = Fade::whole;
     DELTARELAY_UNROLL
     for (int part = 0; part < kFadeFlags; ++part) {
@@ -33,7 +32,8 @@ struct Links {
 
 __host__ __device__ int strips_of(int columns) { return (columns + kBlock - 1) / kBlock; }
 
-/// Follows the chain that starts at a link, on one strip of the columns of [offset | transition]. Returns whether one does.
+/// Follows the chain that starts at a link, on one strip of the columns of [offset | transition]. Returns whether one
+/// does.
 DELTARELAY_DEVICE bool follow_chain(const Links& links, int link, bool of_transition, int column) {
   const FoldArguments& arguments = links.arguments;
   const Problem& problem = arguments.problem;
@@ -50,9 +50,6 @@ DELTARELAY_DEVICE bool follow_chain(const Links& links, int link, bool of_transi
   const int step = flow == Flow::forward ? 1 : -1;
   const auto strip_of = [&](int index) {
     return load_strip(of_transition ? links.transition(index) : links.offset(index), column);
-  };
-  const auto starts_chain = [](Fade before, Fade here) {
-    return here == Fade::whole || (here == Fade::half && before != Fade::none);
   };
   const bool continues = !piece.opens(flow) && range - step >= 0 && range - step < ranges;
   Fade fade = links.fade(link);
@@ -73,8 +70,7 @@ DELTARELAY_DEVICE bool follow_chain(const Links& links, int link, bool of_transi
     if (range % arguments.parts == (flow == Flow::forward ? 0 : arguments.parts - 1)) {
       store_strip(matrix_of(arguments.boundaries.range_inflow, range / arguments.parts, links.head), column, carry);
     }
-    closed = flow == Flow::forward ? slots.end <= Range::cut(problem.schedule, range + 1)
-                                   : slots.begin >= Range::cut(problem.schedule, range);
+    closed = closes_within(problem.schedule, slots, range, flow);
     if (closed && !summaries.whole_documents) return true;
     link = closed ? ranges + range : range;
     const Fade before = fade;
@@ -90,6 +86,37 @@ DELTARELAY_DEVICE bool follow_chain(const Links& links, int link, bool of_transi
   return true;
 }
 
+/// Of a single document only the last chain matters. This looks for its start from the document's end back.
+DELTARELAY_DEVICE void follow_document(const Links& links, bool of_transition, int column) {
+  const Schedule& schedule = links.arguments.problem.schedule;
+  const Summaries& summaries = links.arguments.summaries;
+  const bool forward = summaries.flow == Flow::forward;
+  const Slots slots = slots_of(schedule, summaries.only_document);
+  const auto range_at = [&](int step) { return forward ? step : schedule.ranges - 1 - step; };
+  int last = schedule.ranges - 1;
+  while (last > 0 && closes_within(schedule, slots, range_at(last - 1), summaries.flow)) --last;
+  DELTARELAY_NO_UNROLL
+  for (int step = last; step >= 0; --step) {
+    if (follow_chain(links, range_at(step) + (step == last ? schedule.ranges : 0), of_transition, column)) return;
+    if (closes_within(schedule, slots, range_at(step), forward ? Flow::backward : Flow::forward)) return;
+  }
+}
+
+/// The usual case, in one trip to memory: the link before a cut has faded, so its offset flows in, and the one after
+/// has too or leads to no cut. Where no document crosses the cut all three may be stale, and nothing reads the result.
+DELTARELAY_DEVICE bool passes_cut_at_once(const Links& links, int link, int column) {
+  const FoldArguments& arguments = links.arguments;
+  const int next = link + (arguments.summaries.flow == Flow::forward ? 1 : -1);
+  const auto exists = [&](int range) { return range >= 0 && range < arguments.problem.schedule.ranges; };
+  if (!exists(next)) return true;
+  const Block offset = load_strip(links.offset(link), column);
+  const bool last = !exists(link + (next - link) * (arguments.parts + 1));
+  const Fade fades[] = {links.fade(link), last ? Fade::whole : links.fade(next)};
+  if (fades[0] != Fade::whole || fades[1] != Fade::whole) return false;
+  store_strip(matrix_of(arguments.boundaries.range_inflow, next / arguments.parts, links.head), column, offset);
+  return true;
+}
+
 /// A block takes the last chain that starts within one of the scan's ranges. The earlier ones end before its cut.
 __global__ void __launch_bounds__(kAffineThreads) fold_kernel(const __grid_constant__ FoldArguments arguments) {
   const Problem& problem = arguments.problem;
@@ -98,12 +125,15 @@ __global__ void __launch_bounds__(kAffineThreads) fold_kernel(const __grid_const
   const int strip = block_index() % strips;
   const bool of_transition = strip >= offset_strips;
   const Links links{arguments, block_index() / strips % problem.value_heads};
+  const int column = (of_transition ? strip - offset_strips : strip) * kBlock;
+  if (arguments.summaries.only_document >= 0) return follow_document(links, of_transition, column);
   const int first = block_index() / strips / problem.value_heads * arguments.parts;
+  const int step = arguments.summaries.flow == Flow::forward ? 1 : -1;
+  const int nearest = step > 0 ? first + arguments.parts - 1 : first;
+  if (!arguments.summaries.whole_documents && passes_cut_at_once(links, nearest, column)) return;
   DELTARELAY_NO_UNROLL
   for (int i = 0; i < arguments.parts; ++i) {
-    const int part = arguments.summaries.flow == Flow::forward ? arguments.parts - 1 - i : i;
-    if (follow_chain(links, first + part, of_transition, (of_transition ? strip - offset_strips : strip) * kBlock))
-      return;
+    if (follow_chain(links, nearest - step * i, of_transition, column)) return;
   }
 }
 
@@ -147,9 +177,10 @@ __global__ void __launch_bounds__(kShareThreads) share_kernel(const __grid_const
 void fold_summaries(const FoldArguments& arguments, void* stream) {
   const Problem& problem = arguments.problem;
   if (!problem.schedule.cuts_documents()) return;
-  const int64_t links =
-      int64_t{problem.schedule.ranges} / arguments.parts * (arguments.summaries.whole_documents ? 2 : 1);
-  const int strips = strips_of(problem.value_dim) + strips_of(arguments.summaries.document_transition.columns);
+  const Summaries& summaries = arguments.summaries;
+  const int64_t ranges = problem.schedule.ranges / arguments.parts;
+  const int64_t links = summaries.only_document >= 0 ? 1 : summaries.whole_documents ? 2 * ranges : ranges;
+  const int strips = strips_of(problem.value_dim) + strips_of(summaries.document_transition.columns);
   launch(fold_kernel, {links * problem.value_heads * strips, affine_threads(problem.key_dim), sizeof(AffineMemory)},
          arguments, stream);
 }

@@ -144,6 +144,12 @@ class Range {
   int documents_;
 };
 
+/// Whether a flow through a document's slots has stopped by the end of a range.
+DELTARELAY_DEVICE bool closes_within(const Schedule& schedule, const Slots& slots, int range, Flow flow) {
+  return flow == Flow::forward ? slots.end <= Range::cut(schedule, range + 1)
+                               : slots.begin >= Range::cut(schedule, range);
+}
+
 /// The piece that is the chunk of one slot. It has no tokens where the slot is unused.
 DELTARELAY_DEVICE Piece piece_at(const Schedule& schedule, int slot) {
   Schedule chunks = schedule;

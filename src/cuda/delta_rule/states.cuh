@@ -113,6 +113,15 @@ DELTARELAY_DEVICE bool has_half_faded(const Summaries& summaries, float squared_
   return whole_squared_norm(squared_norm, key_dim) < summaries.fade_threshold;
 }
 
+/// Whether nothing before two links in a row matters after them.
+DELTARELAY_DEVICE bool starts_chain(Fade before, Fade here) {
+  return here == Fade::whole || (here == Fade::half && before != Fade::none);
+}
+
+DELTARELAY_DEVICE Fade* fades_of(const Summaries& summaries, const Problem& problem, int index, int head) {
+  return summaries.fades + (static_cast<int64_t>(index) * problem.value_heads + head) * kFadeFlags;
+}
+
 /// Where the summary of one piece and head goes.
 struct SummaryPlace {
   Matrix offset;
@@ -128,7 +137,7 @@ DELTARELAY_DEVICE SummaryPlace summary_place(const Summaries& summaries, const P
   }
   const int index = piece.closes(summaries.flow) ? problem.schedule.ranges + range : range;
   return {matrix_of(summaries.offset, index, head), matrix_of(summaries.transition, index, head),
-          summaries.fades + (static_cast<int64_t>(index) * problem.value_heads + head) * kFadeFlags};
+          fades_of(summaries, problem, index, head)};
 }
 
 /// The pieces of a range that need a summary: the one that leaves it, and those of the documents that are asked for.

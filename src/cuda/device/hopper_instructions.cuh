@@ -6,6 +6,16 @@
 
 namespace deltarelay::cuda {
 
+/// How many lanes arrive for a warp; see arrivals.cuh.
+static __constant__ int arriving_lanes = 1;
+
+/// Null on failure, which the copy to it then reports.
+static inline void* address_of_arriving_lanes() {
+  void* address = nullptr;
+  cudaGetSymbolAddress(&address, arriving_lanes);
+  return address;
+}
+
 /// An mbarrier: a phase ends when its threads have arrived and the bytes that they announced have landed.
 struct alignas(8) PhaseBarrier {
   uint64_t state;

@@ -173,7 +173,7 @@ struct Family {
 }  // namespace
 
 const DeltaRuleKernels& kernels() {
-  static const PlannedKernels<Family> instance;
+  static const FamilyKernels<Planned<Family>> instance;
   return instance;
 }
 

@@ -82,6 +82,7 @@ template <template <class> class Rule>
 void launch_backward(const BackwardArguments& arguments, void* stream) {
   static_assert(sizeof(typename Rule<Bfloat16>::Memory) <= kSharedBytes);
   const Problem& problem = arguments.problem;
+  choose_arriving_lanes(stream);
   launch(problem.k.dtype == DType::bfloat16 ? backward_kernel<Rule<Bfloat16>> : backward_kernel<Rule<Float16>>,
          {int64_t{problem.schedule.ranges} * problem.value_heads, kThreads, sizeof(typename Rule<Bfloat16>::Memory)},
          arguments, stream);

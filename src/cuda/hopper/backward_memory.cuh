@@ -37,12 +37,15 @@ struct BackwardBarriers {
 
   DELTARELAY_DEVICE void initialize() {
     for (int slot = 0; slot < 2; ++slot) {
-      for (PhaseBarrier* barrier : {&keys_loaded[slot], &keys_free[slot], &scalars_ready[slot]}) barrier->initialize(1);
-      gradients_ready[slot].initialize(kComputeWarps);
+      keys_loaded[slot].initialize(1);
+      for (PhaseBarrier* barrier : {&keys_free[slot], &scalars_ready[slot]}) barrier->initialize(arrivals_of(1));
+      gradients_ready[slot].initialize(arrivals_of(kComputeWarps));
     }
-    for (PhaseBarrier* barrier : {&inputs_loaded, &triangles_loaded, &grad_values_free}) barrier->initialize(1);
-    for (PhaseBarrier* barrier : {&inputs_free, &triangles_free, &grad_values_ready})
-      barrier->initialize(kComputeWarps);
+    for (PhaseBarrier* barrier : {&inputs_loaded, &triangles_loaded}) barrier->initialize(1);
+    grad_values_free.initialize(arrivals_of(1));
+    for (PhaseBarrier* barrier : {&inputs_free, &triangles_free, &grad_values_ready}) {
+      barrier->initialize(arrivals_of(kComputeWarps));
+    }
     fence_shared_for_async();
   }
 };

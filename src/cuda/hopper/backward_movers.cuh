@@ -151,9 +151,9 @@ DELTARELAY_DEVICE void load_scalars(const BackwardContext<Memory>& context, cons
 
 /// GDN's gradient of the log decay, for tokens 2l and 2l + 1: all that crosses from before a token to it or beyond.
 ///
-/// What crosses the whole chunk is gamma sum(S dS'), from rounded states. Without decay dS' grows with the document, and
-/// so does that error. The gradient of the token after the chunk, less what the chunk wrote, is the same value with other
-/// errors, and takes a share where there is one and the decay is slow.
+/// What crosses the whole chunk is gamma sum(S dS'), from rounded states. Without decay dS' grows with the document,
+/// and so does that error. The gradient of the token after the chunk, less what the chunk wrote, is the same value with
+/// other errors, and takes a share where there is one and the decay is slow.
 DELTARELAY_DEVICE void head_gate_gradient(float (&gradient)[2], const HeadSums& sums, float log2_decay, bool followed,
                                           float following) {
   constexpr float kMostShare = 0.75F;

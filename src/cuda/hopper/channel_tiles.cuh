@@ -34,7 +34,8 @@ class BlockGates {
  public:
   static constexpr int kChannels = kHeadDim / kWarp;
 
-  /// Starts the loads. Every type and row takes the same ones: with a choice, the assembler would wait for them at once.
+  /// Starts the loads. Every type and row takes the same ones: with a choice, the assembler would wait for them at
+  /// once.
   DELTARELAY_DEVICE void request(const TokenTensor& g, const Chunk& chunk, int head, int warp) {
     const int bytes = float_bytes(g.dtype);
     const auto stride = static_cast<uint32_t>(g.token_stride * bytes);
@@ -51,7 +52,8 @@ class BlockGates {
     }
   }
 
-  /// Turns what was loaded into G. Only the block's first `tokens` tokens exist. With `clamp`, differences of G are defined for any decay.
+  /// Turns what was loaded into G. Only the block's first `tokens` tokens exist. With `clamp`, differences of G are
+  /// defined for any decay.
   DELTARELAY_DEVICE void accumulate(DType dtype, const Gate& gate, const float* bias, int tokens, bool clamp) {
     if (dtype == DType::bfloat16) widen<Bfloat16>();
     if (dtype == DType::float16) widen<Float16>();
@@ -219,28 +221,37 @@ DELTARELAY_DEVICE void multiply_pairs(Strip& key_key, Strip& query_key, const Ch
     for (int i = 0; i < kCount * kSides; ++i) visit(i / kSides, i % kSides);
   };
   for_each_block([&](int b) { key_key[b] = query_key[b] = {}; });
+  const int left = Tile<E>::template matrix_offset<false>(warp, 0);
+  const int right = Tile<E>::template matrix_offset<true>(0, 0);
+  const int quad_lane = lane_index() % 4;
   DELTARELAY_NO_UNROLL
   for (int first = 0; first < 2 * kTileBlocks; first += kCount) {
     const int half = first / kTileBlocks;
-    const int column = first % kTileBlocks;
-    const auto place = [&](int i, int side) {
-      return (side == 0 ? tiles.k : tiles.q)[half].data + Tile<E>::template matrix_offset<false>(warp, column + i);
-    };
+    const auto column = [&](int i) { return (first % kTileBlocks + i) * kBlock; };
+    const auto place = [&](int i, int side) { return (side == 0 ? tiles.k : tiles.q)[half].data + (left ^ column(i)); };
     Operand<Bfloat16> rows[kCount][kSides];
+    uint32_t columns[kCount][4];
+    const auto load_columns = [&](int block) {
+      DELTARELAY_UNROLL
+      for (int i = 0; i < kCount; ++i) {
+        load_matrices<false>(columns[i], tiles.earlier_keys[half].data + block * kBlock * kTile + (right ^ column(i)));
+      }
+    };
+    load_columns(warp);
     for_each([&](int i, int side) { load_matrices<false>(rows[i][side].pair, place(i, side)); });
     DELTARELAY_UNROLL
     for (int other = kTileBlocks - 1; other >= 0; --other) {
       if (other > warp) continue;
-      Operand<Bfloat16> columns[kCount];
       uint4 steps[kCount / 2];
       DELTARELAY_UNROLL
-      for (int i = 0; i < kCount; ++i) {
-        columns[i] = tiles.earlier_keys[half].load_right(other, column + i);
-        if (i % 2 == 0)
-          steps[i / 2] = *reinterpret_cast<const uint4*>(exchange.steps[other][(first + i) / 2][lane_index() % 4]);
+      for (int i = 0; i < kCount / 2; ++i) {
+        steps[i] = *reinterpret_cast<const uint4*>(exchange.steps[other][first / 2 + i][quad_lane]);
       }
-      for_each(
-          [&](int i, int side) { multiply_add((side == 0 ? key_key : query_key)[other], rows[i][side], columns[i]); });
+      for_each([&](int i, int side) {
+        multiply_add((side == 0 ? key_key : query_key)[other], rows[i][side],
+                     Operand<Bfloat16>{columns[i][0], columns[i][2], columns[i][1], columns[i][3]});
+      });
+      if (other > 0) load_columns(other - 1);
       for_each([&](int i, int side) {
         const uint32_t octets[4] = {steps[i / 2].x, steps[i / 2].y, steps[i / 2].z, steps[i / 2].w};
         DELTARELAY_UNROLL

@@ -19,6 +19,7 @@ DELTARELAY_DEVICE void forward_step(const Turn<Config>& turn, State& state, Stri
   fence_shared_for_async();
   turn.role.sync();
   turn.wait_until_prepared();
+  turn.begin_inverse();
   if (saving) save();
   turn.decay(state);
   Strip update;
@@ -36,6 +37,8 @@ DELTARELAY_DEVICE void forward_step(const Turn<Config>& turn, State& state, Stri
   // U = T diag(beta) R = W + diag(beta) N W, as in `to_update`
   OperandStrip<typename Config::E> operands;
   const auto& weighted = turn.left_side(operands, [&](int b) { return residual(b) * factors(scales.beta, b); });
+  turn.complete_inverse();
+  turn.wait_for_inverse();
   begin();
   set_product(update, weighted, transposed(turn.stage().inverse));
   commit_products();

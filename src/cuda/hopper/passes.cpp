@@ -74,8 +74,8 @@ Problem with_ranges(const DeltaRuleProblem& source) {
   return problem;
 }
 
-/// A head that never fades has to summarise whole ranges. Cut into parts, those spread over the multiprocessors that the
-/// other heads leave idle. A part is long enough for most heads to fade within it.
+/// A head that never fades has to summarise whole ranges. Cut into parts, those spread over the multiprocessors that
+/// the other heads leave idle. A part is long enough for most heads to fade within it.
 int summary_parts(const Problem& problem, const DeltaRuleProblem& source) {
   constexpr int kPartChunks = 40;
   constexpr int kMostParts = 4;
@@ -98,7 +98,6 @@ struct Pass {
   TokenTensor grad_output;
   FoldArguments fold;
   Saved saved;
-  int parts = 1;
   bool summarized = false;  ///< Whether the ranges' summaries stand ready.
 
   Pass(DeltaRuleProblem source, const TensorView& source_grad_output, Arena& arena) : repacker(arena) {
@@ -106,13 +105,13 @@ struct Pass {
     if (source.decay_per_channel) source.g = repacker.input(source.g);
     grad_output = token_tensor(repacker.input(source_grad_output));
     problem = with_ranges(source);
-    parts = summary_parts(problem, source);
+    fold.parts = summary_parts(problem, source);
   }
 
   void summarize(ScanArguments scan, void* stream) const {
     scan.problem = fold.problem;
     scan.parts = fold.parts;
-    const std::size_t flags = static_cast<std::size_t>(scan.problem.schedule.ranges) * problem.value_heads * kFadeFlags;
+    const std::size_t flags = static_cast<std::size_t>(scan.summaries.offset.count) * problem.value_heads * kFadeFlags;
     if (scan.parts > 1) fill_zero(scan.summaries.fades, flags, stream);
     (scan.summaries.flow == Flow::forward ? summarize_states : summarize_gradients)(scan, stream);
   }
@@ -202,7 +201,7 @@ struct Family {
   static ForwardPass plan(const DeltaRuleForwardParams& params, Arena& arena) {
     ForwardPass pass(params.problem, {}, arena);
     pass.fold = plan_scan(pass.problem, params.problem, Flow::forward, params.initial_state, params.final_state, arena,
-                          params.range_summaries, pass.parts);
+                          params.range_summaries, pass.fold.parts);
     pass.summarized = params.range_summaries.bytes > 0;
     pass.output = token_tensor(pass.repacker.output(params.output));
     Arena saved_arena(params.save_for_backward ? params.saved : Buffer{});
@@ -213,7 +212,7 @@ struct Family {
   static BackwardPass plan(DeltaRuleBackwardParams params, Arena& arena) {
     BackwardPass pass(params.problem, params.grad_output, arena);
     pass.fold = plan_scan(pass.problem, params.problem, Flow::backward, params.grad_final_state,
-                          params.grad_initial_state, arena, params.range_summaries, pass.parts);
+                          params.grad_initial_state, arena, params.range_summaries, pass.fold.parts);
     pass.summarized = params.range_summaries.bytes > 0;
     pass.initial_state = state_tensor(params.initial_state);
     Arena saved_arena(params.saved);
@@ -229,14 +228,14 @@ struct Family {
   static Pass plan(const StateSummaryParams& params, Arena& arena) {
     Pass pass(params.problem, {}, arena);
     pass.fold = plan_summary(pass.problem, params.problem, Flow::forward, params.state, params.transition, arena,
-                             params.shared, params.shared.ranges.bytes > 0 ? pass.parts : 1);
+                             params.shared, pass.fold.parts);
     return pass;
   }
 
   static Pass plan(const GradientSummaryParams& params, Arena& arena) {
     Pass pass(params.problem, params.grad_output, arena);
     pass.fold = plan_summary(pass.problem, params.problem, Flow::backward, params.gradient, {}, arena, params.shared,
-                             params.shared.ranges.bytes > 0 ? pass.parts : 1);
+                             pass.fold.parts);
     Arena saved_arena(params.shared.saved);
     pass.saved = take_saved(params.problem, saved_arena);
     return pass;
@@ -251,7 +250,7 @@ bool supports(const DeltaRuleProblem& problem) {
 }
 
 const DeltaRuleKernels& kernels() {
-  static const PlannedKernels<Family> instance;
+  static const FamilyKernels<Planned<Family>> instance;
   return instance;
 }
 

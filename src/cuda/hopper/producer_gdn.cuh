@@ -42,9 +42,9 @@ DELTARELAY_DEVICE void publish_key_norms(TokenScalars<false>& tokens, const Prob
   visit_diagonal(norms * decay, [&](int row, float x) { tokens.leaving[warp * kBlock + row] = x; });
 }
 
-/// Calls `emit(b, block)` with a warp's rows of a product with K^T, times `rows`, the keys' norms and each pair's decay.
-/// They are zero from the diagonal on, or with a `shift` of 1 after it. Pairs in different blocks split their decay at
-/// the end of the earlier one.
+/// Calls `emit(b, block)` with a warp's rows of a product with K^T, times `rows`, the keys' norms and each pair's
+/// decay. They are zero from the diagonal on, or with a `shift` of 1 after it. Pairs in different blocks split their
+/// decay at the end of the earlier one.
 template <class Emit>
 DELTARELAY_DEVICE void decay_pairs(const Strip& product, const TokenScalars<false>& tokens, int warp,
                                    const RowValues& rows, int shift, Emit emit) {

@@ -98,7 +98,7 @@ DELTARELAY_DEVICE void channel_products(Strip& key_key, Strip& query_key, const 
                               reinterpret_cast<TilePair<Bfloat16>&>(memory.stages[turn % 2].inverse)};
 
   memory.wait_for_triangles(turn);
-  role.sync();  // the exchange takes the place of the last inversion's scratch
+  if (!Config::kConsumersInvert) role.sync();  // the exchange takes the place of the last inversion's scratch
   gates.accumulate(context.problem.g.dtype, gate, memory.bias, chunk.length - role.warp * kBlock,
                    Config::kLoadsTriangles);
   exchange.totals[role.warp][lane_index()] = {gates.total(0), gates.total(1), gates.total(2), gates.total(3)};
@@ -118,8 +118,8 @@ DELTARELAY_DEVICE void channel_products(Strip& key_key, Strip& query_key, const 
       place.publish_steps(exchange, role.warp);
       decay_to_reference<Config::kQueries>(tiles, gates, place, role.warp);
       role.sync();
-      multiply_pairs<Config::kQueries, (Config::kProducerRegisters > 128 ? 4 : 2)>(key_key, query_key, tiles, exchange,
-                                                                                   role.warp);
+      multiply_pairs<Config::kQueries, (Config::kSummary && Config::kQueries ? 2 : 4)>(key_key, query_key, tiles,
+                                                                                       exchange, role.warp);
       // Under fast decay the diagonal is most of the output, so it takes the unrounded product.
       for_each_block([&](int b) {
         if (Config::kQueries && b >= role.warp)
@@ -129,13 +129,12 @@ DELTARELAY_DEVICE void channel_products(Strip& key_key, Strip& query_key, const 
   } else if constexpr (!Config::kLoadsTriangles) {
     steep_channel_products(key_key, query_key, context, gate, turn);
   }
-  if constexpr (!Config::kLoadsTriangles) role.sync();
 }
 
-/// N and P from the products, into the stage. `meanwhile()` finds the registers of P free.
-template <class Config, class Meanwhile>
-DELTARELAY_DEVICE void publish_triangles(const ScanContext<Config>& context, int turn, Strip& key_key, Strip& query_key,
-                                         Meanwhile meanwhile) {
+/// P from the products, into the stage, and N there too or -A for the consumers.
+template <class Config>
+DELTARELAY_DEVICE void publish_triangles(const ScanContext<Config>& context, int turn, Strip& key_key,
+                                         Strip& query_key) {
   ScanMemory<Config>& memory = context.memory;
   const auto& tokens = memory.tokens(turn);
   auto& stage = memory.stages[turn % 2];
@@ -145,10 +144,16 @@ DELTARELAY_DEVICE void publish_triangles(const ScanContext<Config>& context, int
       Config::kQueries ? row_values(tokens.query_norm + warp * kBlock) * RowValues{scale, scale} : RowValues{};
   scale_and_mask(key_key, query_key, warp, query_factors, row_values(tokens.key_norm + warp * kBlock),
                  [&](int b) { return column_values(tokens.key_norm + b * kBlock); });
+  if constexpr (Config::kConsumersInvert) {
+    memory.inverted.wait(turn - 1);
+    for_each_block([&](int b) { memory.scratch_of(turn).put(warp, b, key_key[b]); });
+  }
+  context.role.sync();  // every warp has read K- and the exchange
   if constexpr (Config::kQueries) store_rows(stage.scores, warp, query_key);
-  meanwhile();
-  invert<typename Config::E>(key_key, warp, tokens.beta, memory.scratch, [&] { context.role.sync(); });
-  store_rows(stage.inverse, warp, key_key);
+  if constexpr (!Config::kConsumersInvert) {
+    invert<typename Config::E>(key_key, warp, tokens.beta, memory.scratch, [&] { context.role.sync(); });
+    store_rows(stage.inverse, warp, key_key);
+  }
 }
 
 template <class Config>
@@ -158,9 +163,10 @@ DELTARELAY_DEVICE void produce_channel_decay(const ScanContext<Config>& context)
   if (gate.active()) {
     const int channel = thread_index() % kWarpgroup;
     memory.bias[channel] = head_value(context.problem.dt_bias, context.head(), channel);
+    context.role.sync();
   }
-  // Where the registers allow it, the next turn's g is on its way during the inversion.
-  constexpr bool kEarlyGates = Config::kProducerRegisters > 128;
+  // Where the registers allow it, the next turn's g is on its way while this one is handed over.
+  constexpr bool kEarlyGates = !Config::kSummary;
   BlockGates gates;
   const auto request = [&](int turn) {
     gates.request(context.problem.g, memory.ticket(turn).step.chunk, context.head(), context.role.warp);
@@ -170,11 +176,8 @@ DELTARELAY_DEVICE void produce_channel_decay(const ScanContext<Config>& context)
     Strip key_key;
     Strip query_key = {};
     channel_products(key_key, query_key, context, gate, gates, turn);
-    if constexpr (!Config::kLoadsTriangles) {
-      publish_triangles(context, turn, key_key, query_key, [&] {
-        if (kEarlyGates) request(memory.has_turn(turn + 1) ? turn + 1 : turn);
-      });
-    }
+    if (kEarlyGates) request(memory.has_turn(turn + 1) ? turn + 1 : turn);
+    if constexpr (!Config::kLoadsTriangles) publish_triangles(context, turn, key_key, query_key);
     hand_over(context, turn);
   }
 }

@@ -28,6 +28,30 @@ struct Turn : ScanContext<Config> {
   DELTARELAY_DEVICE void wait_for_values() const { memory.values_loaded.wait(number); }
   DELTARELAY_DEVICE void release() const { arrive_as_warp(memory.consumed[number]); }
 
+  /// Where the consumers invert, the first takes the blocks on the diagonal.
+  DELTARELAY_DEVICE void begin_inverse() const {
+    if (!Config::kConsumersInvert || role.group != 0) return;
+    invert_diagonal(role.warp, scalars().scales.beta, memory.scratch_of(number));
+    arrive_as_warp(memory.diagonal_inverted[number]);
+  }
+
+  /// The second then takes the others, and writes N.
+  DELTARELAY_DEVICE void complete_inverse() const {
+    if (!Config::kConsumersInvert || role.group != 1) return;
+    memory.diagonal_inverted.wait(number);
+    merge_blocks<E>(role.warp, scalars().scales.beta, memory.scratch_of(number),
+                    [&](int b, const Block& block) { store_block(stage().inverse, role.warp, b, round_to<E>(block)); });
+    fence_shared_for_async();
+    arrive_as_warp(memory.inverted[number]);
+    if (!this->saving() || lane_index() != 0) return;
+    save_triangle(*this, ticket().step.chunk, number, 0);
+    commit_stores();
+  }
+
+  DELTARELAY_DEVICE void wait_for_inverse() const {
+    if constexpr (Config::kConsumersInvert) memory.inverted.wait(number);
+  }
+
   /// S = diag(gamma) S. While any product runs, the assembler would make this wait for it.
   DELTARELAY_DEVICE void decay(State& state) const {
     const float* decay = scalars().decay;
@@ -199,6 +223,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1) scan_kernel(const __grid_
 template <ScanKind kKind, template <class> class Consumer>
 void launch_scan(const ScanArguments& arguments, void* stream) {
   const Problem& problem = arguments.problem;
+  choose_arriving_lanes(stream);
   with_variant(problem, [&]<class E, class PerChannel>(E, PerChannel) {
     using Config = ScanConfig<E, PerChannel::value, kKind>;
     static_assert(sizeof(ScanMemory<Config>) <= kSharedBytes);

@@ -19,6 +19,9 @@ struct ScanConfig {
   static constexpr bool kQueries = kScanKind != ScanKind::state_summary;
   static constexpr bool kLoadsTriangles = kScanKind == ScanKind::saved_gradient_summary;
 
+  /// KDA's producer has the most to do, so the consumers invert for it where they have the registers.
+  static constexpr bool kConsumersInvert = kPerChannel && !kSummary;
+
   /// The order of the chunks. A summary runs against the flow that it describes.
   static constexpr Flow kFlow = kQueries ? Flow::forward : Flow::backward;
   using Pieces = std::conditional_t<kSummary, SummaryPieces, AllPieces<kFlow>>;
@@ -123,16 +126,17 @@ struct ScanMemory {
   TokenScalars<Config::kPerChannel> token_slots[kKeySlots];
   alignas(16) float bias[Config::kPerChannel ? kHeadDim : 1];
   Transition transitions[3][kConsumerWarps];  ///< What each warp of a summary found after a turn.
-  /// Where not null, the piece in hand no longer matters once this says that another has faded.
-  const volatile Fade* watched;
+  /// The last two links of the chain, where they come after the piece in hand; else null.
+  const volatile Fade* watched[2];
   int head;
   int range_index;
   TurnBarrier<kTickets> ticket_ready;
   TurnBarrier<3> keys_loaded;
-
   TurnBarrier<3> keys_ready;
   TurnBarrier<2> values_loaded;
   TurnBarrier<2> prepared;
+  TurnBarrier<1> diagonal_inverted;
+  TurnBarrier<1> inverted;
   TurnBarrier<3> consumed;
 
   DELTARELAY_DEVICE TilePair<E>& queries(unsigned turn) { return key_tiles[turn % kKeySlots]; }
@@ -144,7 +148,7 @@ struct ScanMemory {
   DELTARELAY_DEVICE auto& ticket(unsigned turn) { return tickets[turn % kTickets]; }
 
   DELTARELAY_DEVICE InversionScratch& scratch_of(unsigned turn) {
-    return turn % Config::kProducers == 0 ? scratch : outputs.second_scratch;
+    return turn % Config::kProducers == 0 && !Config::kConsumersInvert ? scratch : outputs.second_scratch;
   }
 
   /// Waits for the ticket, and returns whether there is such a turn.
@@ -166,14 +170,14 @@ struct ScanMemory {
   }
 
   DELTARELAY_DEVICE void initialize_barriers() {
-    ticket_ready.initialize(1);
+    ticket_ready.initialize(arrivals_of(1));
     keys_loaded.initialize(1);
-
-    keys_ready.initialize(2);
-    values_loaded.initialize(1);
-    prepared.initialize(4);
-    consumed.initialize(kConsumerWarps);
-
+    keys_ready.initialize(arrivals_of(2));
+    values_loaded.initialize(1 + arrivals_of(1));
+    prepared.initialize(arrivals_of(4));
+    diagonal_inverted.initialize(arrivals_of(4));
+    inverted.initialize(arrivals_of(4));
+    consumed.initialize(arrivals_of(kConsumerWarps));
     fence_shared_for_async();
   }
 };
@@ -207,23 +211,24 @@ DELTARELAY_DEVICE void publish_scales(const ScanContext<Config>& context, unsign
   if (!Config::kSummary) memory.outputs.saved_tokens[turn % 2][token] = own;
 }
 
+/// Starts to store a warp's rows of N (0) or P (1) for the backward.
+template <class Config>
+DELTARELAY_DEVICE void save_triangle(const ScanContext<Config>& context, const Chunk& chunk, int turn, int which) {
+  const auto& stage = context.memory.stages[turn % 2];
+  const int row = context.role.warp * kBlock;
+  if (row >= chunk.length) return;
+  store_bytes_async(
+      saved_triangle(context.arguments.saved, context.problem, chunk, context.head(), which) + row * kTile,
+      (which == 0 ? stage.inverse : stage.scores).data + row * kTile, min(chunk.length - row, kBlock) * kRowBytes);
+}
+
 /// Stores what a producer's warp has written for the backward.
 template <class Config>
 DELTARELAY_DEVICE void save_rows(const ScanContext<Config>& context, const Chunk& chunk, int turn) {
-  const Saved& saved = context.arguments.saved;
-  const auto& stage = context.memory.stages[turn % 2];
-  const int row = context.role.warp * kBlock;
-  const int token = context.role.warp * kWarp;
-  if (row < chunk.length) {
-    DELTARELAY_UNROLL
-    for (int which = 0; which < 2; ++which) {
-      store_bytes_async(saved_triangle(saved, context.problem, chunk, context.head(), which) + row * kTile,
-                        (which == 0 ? stage.inverse : stage.scores).data + row * kTile,
-                        min(chunk.length - row, kBlock) * kRowBytes);
-    }
-  }
-  if (token < chunk.length) {
-    store_bytes_async(saved_tokens(saved, context.problem, chunk, context.head()) + token,
+  if (!Config::kConsumersInvert) save_triangle(context, chunk, turn, 0);
+  save_triangle(context, chunk, turn, 1);
+  if (const int token = context.role.warp * kWarp; token < chunk.length) {
+    store_bytes_async(saved_tokens(context.arguments.saved, context.problem, chunk, context.head()) + token,
                       context.memory.outputs.saved_tokens[turn % 2] + token,
                       min(chunk.length - token, kWarp) * sizeof(SavedToken));
   }
@@ -241,14 +246,10 @@ DELTARELAY_DEVICE void hand_over(const ScanContext<Config>& context, int turn) {
     if (Config::kLoadsTriangles) clear_tail(memory.stages[turn % 2].inverse, length);
     if (Config::kLoadsTriangles) clear_tail(memory.stages[turn % 2].scores, length);
   }
+  const Chunk chunk = memory.ticket(turn).step.chunk;
   fence_shared_for_async();
-  if constexpr (Config::kSummary) {
-    arrive_as_warp(memory.prepared[turn]);
-  } else {
-    const Chunk chunk = memory.ticket(turn).step.chunk;
-    arrive_as_warp(memory.prepared[turn]);
-    if (context.saving() && lane_index() == 0) save_rows(context, chunk, turn);
-  }
+  arrive_as_warp(memory.prepared[turn]);
+  if (context.saving() && lane_index() == 0) save_rows(context, chunk, turn);
 }
 
 }  // namespace deltarelay::cuda::hopper

@@ -51,33 +51,44 @@ DELTARELAY_DEVICE Transition largest(Transition own) {
                                        : Transition::faded;
 }
 
-/// Decides what a summary's piece depends on. One whose document ends before the scan's cut is not needed, unless that
-/// document was asked for. Any other matters until the part next to the cut has faded. Whether a block sees that in time
-/// changes no result, since the fold starts afresh there.
+/// Whether the fold will start afresh after the piece in hand. It changes no result whether a block sees that in time.
+template <class Config>
+DELTARELAY_DEVICE bool is_overtaken(const ScanMemory<Config>& memory) {
+  if (memory.watched[0] == nullptr) return false;
+  const Fade last = *memory.watched[0];
+  const Fade before = memory.watched[1] == nullptr ? Fade::none : *memory.watched[1];
+  return __ballot_sync(kAllLanes, starts_chain(before, last)) != 0;
+}
+
+/// Whether a summary's piece is needed so far. One whose document ends before the scan's cut is not, unless that
+/// document was asked for. Any other watches the parts next to the cut, or to that document's end.
 template <class Config>
 DELTARELAY_DEVICE bool is_needed(const ScanContext<Config>& context, const Piece& piece) {
   const ScanArguments& arguments = context.arguments;
   const Schedule& schedule = context.problem.schedule;
-  const bool forward = arguments.summaries.flow == Flow::forward;
-  const int nearest = context.range_index() / arguments.parts * arguments.parts + (forward ? arguments.parts - 1 : 0);
+  const Flow flow = arguments.summaries.flow;
+  const int step = flow == Flow::forward ? 1 : -1;
+  const int own = context.range_index();
+  const int nearest = own / arguments.parts * arguments.parts + (flow == Flow::forward ? arguments.parts - 1 : 0);
   const Slots slots = slots_of(schedule, piece.document);
-  const bool crosses =
-      forward ? slots.end > Range::cut(schedule, nearest + 1) : slots.begin < Range::cut(schedule, nearest);
-  const bool watches = crosses && nearest != context.range_index();
-  if (lane_index() == 0) {
-    context.memory.watched =
-        watches ? arguments.summaries.fades +
-                      (static_cast<int64_t>(nearest) * context.problem.value_heads + context.head()) * kFadeFlags
-                : nullptr;
+  int last = own;
+  while (last != nearest && !closes_within(schedule, slots, last, flow)) last += step;
+  const bool closes = closes_within(schedule, slots, last, flow);
+  if (closes && arguments.parts > 1 && piece.document != arguments.summaries.only_document) return false;
+  __syncwarp();
+  if (const int lane = lane_index(); lane < 2) {
+    const int link = lane == 1 ? last - step : last + (closes ? schedule.ranges : 0);
+    context.memory.watched[lane] =
+        (last - own) * step > lane ? fades_of(arguments.summaries, context.problem, link, context.head()) : nullptr;
   }
   __syncwarp();
-  return crosses || arguments.parts == 1 || piece.document == arguments.summaries.only_document;
+  return !is_overtaken(context.memory);
 }
 
 /// Starts one turn. Its q and k wait in the L2 cache until their tiles are free. Returns whether the piece has faded.
 template <class Config>
 DELTARELAY_DEVICE bool issue_ticket(const ScanContext<Config>& context, const Piece& piece, int step, int head,
-                                    int turn, bool needed) {
+                                    int turn) {
   const ScanArguments& arguments = context.arguments;
   ScanMemory<Config>& memory = context.memory;
   const int key_head = head / context.problem.group;
@@ -100,14 +111,13 @@ DELTARELAY_DEVICE bool issue_ticket(const ScanContext<Config>& context, const Pi
   }
 
   constexpr int kLag = ScanMemory<Config>::kKeySlots;
-  if (Config::kSummary && memory.watched != nullptr)
-    needed = __ballot_sync(kAllLanes, *memory.watched == Fade::whole) == 0;
+  const bool overtaken = Config::kSummary && is_overtaken(memory);
   memory.consumed.wait(turn - kLag);
   Transition transition = Transition::large;
   if (Config::kSummary && step >= kLag) {
     transition = largest(memory.transitions[(turn - kLag) % 3][lane_index() % kConsumerWarps]);
   }
-  if (!needed) transition = Transition::faded;
+  if (overtaken) transition = Transition::faded;
   const bool faded = transition == Transition::faded;
   if (lane_index() == 0) {
     PhaseBarrier& loaded = memory.keys_loaded[turn];
@@ -135,9 +145,14 @@ DELTARELAY_DEVICE void issue_tickets(const ScanContext<Config>& context) {
   int turn = 0;
   for (int index = 0; index < pieces.count(); ++index) {
     const Piece piece = pieces[index];
-    const bool needed = !Config::kSummary || !piece.present || is_needed(context, piece);
+    if (Config::kSummary && piece.present && !is_needed(context, piece)) {
+      Fade* fades =
+          summary_place(context.arguments.summaries, context.problem, piece, context.range_index(), head).fades;
+      if (fades != nullptr && lane_index() < kConsumers) fades[lane_index()] = Fade::whole;
+      continue;
+    }
     for (int step = 0; step < piece.chunks(); ++step) {
-      if (issue_ticket(context, piece, step, head, turn++, needed)) break;
+      if (issue_ticket(context, piece, step, head, turn++)) break;
     }
   }
   for (const int end = turn + Config::kProducers; turn < end; ++turn) {
@@ -186,7 +201,7 @@ DELTARELAY_DEVICE void move_values(const ScanContext<Config>& context) {
       load_pair(memory.stages[turn % 2].values, context.arguments.values, chunk, context.head(),
                 memory.values_loaded[turn]);
     }
-    __syncwarp();
+    if (end < 0) arrive_as_warp(memory.values_loaded[turn]);  // Every lane has read the ticket.
   }
 }
 

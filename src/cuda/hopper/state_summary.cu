@@ -53,7 +53,8 @@ struct StateSummaryStep {
     Strip gradient;
     exit_gradient(gradient, turn, transition);
 
-    // dV = diag(beta) T^T dU. M^T can lose only K directions, so dV is large, and worth splitting, in a few chunks only.
+    // dV = diag(beta) T^T dU. M^T can lose only K directions, so dV is large, and worth splitting, in a few chunks
+    // only.
     const int parts = turn.ticket().piece_step < kSplitSteps ? 2 : 1;
     for_each_block([&](int b) {
       gradient[b] = gradient[b] * column_values(scales.write + b * kBlock);

@@ -3,6 +3,7 @@
 
 #include "cuda/delta_rule/activations.cuh"
 #include "cuda/delta_rule/states.cuh"
+#include "cuda/device/arrivals.cuh"
 #include "cuda/hopper/kernels.h"
 #include "cuda/hopper/products.cuh"
 
@@ -31,12 +32,6 @@ struct Role {
     return sync_barrier_all(1 + group, kWarpgroup, vote);
   }
 };
-
-/// One arrival for the whole warp, after all that its lanes have done.
-DELTARELAY_DEVICE void arrive_as_warp(PhaseBarrier& barrier) {
-  __syncwarp();
-  if (lane_index() == 0) barrier.arrive();
-}
 
 DELTARELAY_DEVICE TileCoordinates coordinates(const Chunk& chunk, int head, int half) {
   return {half * kTile, chunk.token, head, chunk.batch};

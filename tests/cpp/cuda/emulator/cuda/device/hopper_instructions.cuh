@@ -2,8 +2,12 @@
 #pragma once
 
 #include "cuda/device/instructions.cuh"
+#include "cuda/runtime.h"
 
 namespace deltarelay::cuda {
+
+inline int arriving_lanes = 1;
+inline void* address_of_arriving_lanes() { return &arriving_lanes; }
 
 /// Its state is kept outside shared memory.
 struct alignas(8) PhaseBarrier {
