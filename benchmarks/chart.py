@@ -7,9 +7,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-COLOURS = {"fla": "#c9a227", "deltarelay": "#1f6fb2", "floor": "#9a9a9a"}
+COLOURS = {"fla": "#c9a227", "flash_qla": "#b5563c", "deltarelay": "#1f6fb2", "floor": "#9a9a9a"}
 PANELS = {"forward_ms": "Forward", "both_ms": "Forward + backward"}
-LABEL_WIDTH, PANEL_WIDTH, BAR, GROUP, TOP = 110, 340, 12, 48, 52
+LABEL_WIDTH, PANEL_WIDTH, BAR, GROUP, TOP = 110, 340, 12, 60, 52
 
 
 def text(x: float, y: float, content: str) -> str:

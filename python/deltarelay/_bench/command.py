@@ -100,6 +100,8 @@ def _contenders(arguments: argparse.Namespace, name: str, regime: str) -> Iterat
 
             pin(name)
         yield "fla", lambda shape: implementations.fla(shape, device, regime, arguments.fla_skip_triton_check)
+    if "flash_qla" in arguments.peers and SHAPES[name].rule == "gdn":
+        yield "flash_qla", lambda shape: implementations.flash_qla(shape, device)
     if "transformers" in arguments.peers:
         yield "transformers", implementations.transformers
 

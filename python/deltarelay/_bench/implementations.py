@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import inspect
+import os
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
@@ -20,7 +21,7 @@ from .workloads import Shape
 
 Operation = Callable[..., Tensor]
 
-PEER_DISTRIBUTIONS = {"fla": "fla-core", "transformers": "transformers"}
+PEER_DISTRIBUTIONS = {"fla": "fla-core", "flash_qla": "flash-qla", "transformers": "transformers"}
 
 
 def _packed(op: Callable[..., Any], shape: Shape, device: str, **options: Any) -> Operation:
@@ -64,10 +65,15 @@ def fla(shape: Shape, device: str, regime: str, skip_triton_check: bool) -> Oper
         # Its faster kernels need a log decay of at least -5, which only the steep regime goes below.
         options = {} if regime == "steep" else {"safe_gate": True, "lower_bound": -5.0}
         return _packed(importlib.import_module("fla.ops.kda").chunk_kda, shape, device, **options)
+    os.environ["FLA_FLASH_QLA"] = "0"  # FLA would hand the call to FlashQLA, which has a row of its own.
     op = importlib.import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule
     if skip_triton_check:
         vars(importlib.import_module("fla.ops.common.chunk_o"))["TRITON_ABOVE_3_7_1"] = True
     return _packed(op, shape, device)
+
+
+def flash_qla(shape: Shape, device: str) -> Operation:
+    return _packed(importlib.import_module("flash_qla").chunk_gated_delta_rule, shape, device)
 
 
 def transformers(shape: Shape) -> Operation:
