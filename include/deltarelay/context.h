@@ -60,8 +60,8 @@ class DELTARELAY_API Context {
   /// As given, but with the method that "auto" chose.
   [[nodiscard]] const ContextOptions& options() const { return options_; }
 
-  /// Takes the place of a call that has thrown ValueError or TypeError on this rank, or whose memory could not be had, so
-  /// that the others throw instead of waiting. It does nothing without `check_calls`.
+  /// Takes the place of a call that has thrown ValueError or TypeError on this rank, or whose memory could not be had,
+  /// so that the others throw instead of waiting. It does nothing without `check_calls`.
   void refuse_call() const;
 
  private:

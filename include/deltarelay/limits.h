@@ -1,4 +1,5 @@
-// The largest sizes that the library takes, on every device. Past one, a call throws ValueError before it does any work.
+// The largest sizes that the library takes, on every device. Past one, a call throws ValueError before it does any
+// work.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,5 @@
-// A communicator over MPI. It is compiled into your program, since each MPI has its own binary interface: link your MPI.
+// A communicator over MPI. It is compiled into your program, since each MPI has its own binary interface: link your
+// MPI.
 #pragma once
 
 #include <mpi.h>

@@ -56,7 +56,8 @@ struct DeltaRuleProblem {
 };
 
 /// float32 states [rows, HV, K, V] of the documents `first_document` to `first_document + rows`; the V-first layout is
-/// a transposed view. For any other document, and for all if `rows` is absent, a read gives zero and nothing is written.
+/// a transposed view. For any other document, and for all if `rows` is absent, a read gives zero and nothing is
+/// written.
 struct StateRows {
   TensorView rows;
   std::int64_t first_document = 0;

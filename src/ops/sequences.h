@@ -36,7 +36,8 @@ struct Sequence {
   }
 };
 
-/// The fields are those of `Slots`. A stop is a place where a state is stored on the way: a checkpoint or a draft token.
+/// The fields are those of `Slots`. A stop is a place where a state is stored on the way: a checkpoint or a draft
+/// token.
 struct Sequences {
   std::int64_t count = 0;   ///< N
   std::int64_t tokens = 0;  ///< T

@@ -12,8 +12,8 @@ namespace deltarelay {
 
 enum class Phase : std::uint8_t { prefill, decode };
 
-/// `tokens` has the shape [B, T, ...], and `pool_slots` counts only with `state_indices`. Values on the host are checked
-/// in full. Boundaries that are not on the device yet are left out of the result.
+/// `tokens` has the shape [B, T, ...], and `pool_slots` counts only with `state_indices`. Values on the host are
+/// checked in full. Boundaries that are not on the device yet are left out of the result.
 Sequences checked_sequences(const Checker& check, Argument tokens, const Documents& documents, const Slots& slots,
                             std::int64_t pool_slots, Phase phase);
 

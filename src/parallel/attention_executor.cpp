@@ -176,8 +176,9 @@ class Executor {
     Pair gradients;
   };
 
-  /// Calls `compute` for each round, while the next one's keys come in and the last one's gradients go back into `sums`,
-  /// if there are any. The first keys travel with `first`. Returns a shipment with the last gradients, yet to be run.
+  /// Calls `compute` for each round, while the next one's keys come in and the last one's gradients go back into
+  /// `sums`, if there are any. The first keys travel with `first`. Returns a shipment with the last gradients, yet to
+  /// be run.
   template <class Compute>
   Shipment run_rounds(Shipment& first, const Pair& sums, const Compute& compute) {
     const std::vector<AttentionRound>& rounds = plan_.rounds;

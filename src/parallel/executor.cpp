@@ -211,7 +211,8 @@ class Executor {
     return {problem_, inputs_.grad_output, {piece, range_summaries_, is_backward() ? kernels_saved() : Buffer{}}};
   }
 
-  /// One piece is cut out of the tensors. Several stay in them, since their boundaries count from the start of the shard.
+  /// One piece is cut out of the tensors. Several stay in them, since their boundaries count from the start of the
+  /// shard.
   [[nodiscard]] Scope only(Range pieces) const {
     Scope scope{problem_, inputs_.grad_output};
     DeltaRuleProblem& problem = scope.problem;

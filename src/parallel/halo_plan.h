@@ -1,5 +1,5 @@
-// Which inputs of a convolution cross a cut. A piece's state has W columns, one for each token. Each column that a piece
-// starts from is a column that some earlier piece ends with, however many pieces shorter than W lie between.
+// Which inputs of a convolution cross a cut. A piece's state has W columns, one for each token. Each column that a
+// piece starts from is a column that some earlier piece ends with, however many pieces shorter than W lie between.
 #pragma once
 
 #include <cstdint>

@@ -31,8 +31,8 @@ Region fold_segment(const Chain& chain, Range segment, std::int64_t position, Pl
   return folded;
 }
 
-/// The state that a segment starts from. One message brings it to the segment's last piece, which hands it to the others
-/// in the next round, so that only that one crosses the slow link between groups.
+/// The state that a segment starts from. One message brings it to the segment's last piece, which hands it to the
+/// others in the next round, so that only that one crosses the slow link between groups.
 Region receive_incoming(const Chain& chain, Range segment, int index, std::int64_t position, PlanBuilder& builder) {
   if (position + 1 < segment.end) return builder.receive(index + 1, chain[segment.end - 1].rank, kState);
   return builder.receive(index, chain[segment.begin - 1].rank, kState);

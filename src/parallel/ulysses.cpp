@@ -43,8 +43,8 @@ DeltaRuleProblem traded_problem(const Schedule& schedule, DeltaRuleProblem probl
   return problem;
 }
 
-/// Collects the all-to-all of several tensors, and runs it in one or two exchanges. An outer tensor has this rank's tokens, or
-/// rows of states, and all heads. An inner one has the group's, and this rank's heads.
+/// Collects the all-to-all of several tensors, and runs it in one or two exchanges. An outer tensor has this rank's
+/// tokens, or rows of states, and all heads. An inner one has the group's, and this rank's heads.
 class Trade {
  public:
   enum Way : std::uint8_t { inwards, outwards };
