@@ -90,11 +90,25 @@ def test_a_cast_that_fails_on_one_rank_raises_on_all(op):
     on_threads(2, work)
 
 
+def address_space():
+    return int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+
+
+@pytest.fixture
+def no_spare_heap():
+    """Takes the large blocks that earlier tests have freed, which would serve a request under any limit."""
+    taken, growth = [], 0
+    while growth < 2**25:
+        before = address_space()
+        taken.append(torch.empty(2**26, dtype=torch.uint8))
+        growth = address_space() - before
+    return taken
+
+
 @contextmanager
 def little_address_space():
     before = resource.getrlimit(resource.RLIMIT_AS)
-    used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-    resource.setrlimit(resource.RLIMIT_AS, (used + 2**28, before[1]))
+    resource.setrlimit(resource.RLIMIT_AS, (address_space() + 2**28, before[1]))
     try:
         yield
     finally:
@@ -105,6 +119,7 @@ MANY_BOUNDARIES = torch.zeros(1, dtype=torch.int32).expand(50_000_000)  # The li
 
 
 @pytest.mark.parametrize("op", TRAINING)
+@pytest.mark.usefixtures("no_spare_heap")
 def test_the_host_runs_out_within_the_library(op):
     call = make_call("cpu", op, [2], sizes=(8, 8), states=False)
     want = actual(call)
@@ -113,6 +128,7 @@ def test_the_host_runs_out_within_the_library(op):
     assert_same_bits(actual(call), want)
 
 
+@pytest.mark.usefixtures("no_spare_heap")
 def test_the_host_runs_out_while_one_rank_builds_its_context():
     def work(communicator):
         boundaries = torch.tensor([0, 4])
