@@ -8,7 +8,7 @@
 #include "cpu/huge_pages.h"
 #include "cpu/schedule.h"
 #include "cpu/tensor_kernels.h"
-#include "cpu/threads.h"
+#include "cpu/thread_scratch.h"
 
 namespace deltarelay::cpu {
 namespace {
@@ -19,30 +19,6 @@ std::size_t checkpoint_bytes(const DeltaRuleProblem& problem) {
   return slots * problem.value_heads * tiles_for(problem.key_dim) * tiles_for(problem.value_dim) * kTile * kTile *
          sizeof(float);
 }
-
-/// An equal piece of the workspace for each thread.
-class ThreadScratch {
- public:
-  ThreadScratch(Arena& arena, std::size_t bytes_each, int requested_threads)
-      : threads_(thread_count(requested_threads)),
-        bytes_each_(bytes_each),
-        data_(arena.take<std::byte>(bytes_each * threads_)) {}
-
-  [[nodiscard]] int threads() const { return threads_; }
-
-  /// Calls `kernel(arguments..., task, scratch)` for every task.
-  template <class Task, class Kernel, class... Arguments>
-  void run(const std::vector<Task>& tasks, Kernel kernel, const Arguments&... arguments) const {
-    parallel_for(std::ssize(tasks), threads_, [&](std::int64_t index, int thread) {
-      kernel(arguments..., tasks[index], Buffer{data_ + thread * bytes_each_, bytes_each_});
-    });
-  }
-
- private:
-  int threads_;
-  std::size_t bytes_each_;
-  std::byte* data_;
-};
 
 ThreadScratch take_scan_scratch(Arena& arena, const TargetKernels& target, const DeltaRuleProblem& problem,
                                 int threads) {

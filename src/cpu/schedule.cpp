@@ -4,17 +4,13 @@
 #include <cmath>
 #include <cstdint>
 
+#include "ops/sequences.h"
+
 namespace deltarelay::cpu {
 namespace {
 
 /// A split document carries dS twice, which makes its backward this much more work.
 constexpr double kSplitCost = 1.4;
-
-std::int64_t boundary(const TensorView& cu_seqlens, std::int64_t index) {
-  const std::int64_t offset = index * cu_seqlens.strides[0];
-  return cu_seqlens.dtype == DType::int32 ? static_cast<const std::int32_t*>(cu_seqlens.data)[offset]
-                                          : static_cast<const std::int64_t*>(cu_seqlens.data)[offset];
-}
 
 std::vector<Document> longest_first(std::vector<Document> documents) {
   std::stable_sort(documents.begin(), documents.end(),
@@ -36,8 +32,8 @@ std::vector<Document> list_documents(const DeltaRuleProblem& problem) {
   documents.reserve(problem.documents);
   for (std::int64_t index = 0; index < problem.documents; ++index) {
     if (problem.cu_seqlens.present()) {
-      const std::int64_t begin = boundary(problem.cu_seqlens, index);
-      const std::int64_t length = boundary(problem.cu_seqlens, index + 1) - begin;
+      const std::int64_t begin = integer_at(problem.cu_seqlens, index);
+      const std::int64_t length = integer_at(problem.cu_seqlens, index + 1) - begin;
       documents.push_back({.index = index, .begin = begin, .length = length, .position = begin});
     } else {
       documents.push_back(

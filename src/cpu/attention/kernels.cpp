@@ -10,7 +10,7 @@
 #include "cpu/attention/tasks.h"
 #include "cpu/huge_pages.h"
 #include "cpu/tasks.h"
-#include "cpu/threads.h"
+#include "cpu/thread_scratch.h"
 
 namespace deltarelay::cpu {
 namespace attention {
@@ -37,18 +37,6 @@ std::vector<QueryTask> query_tasks(const AttentionProblem& problem, int threads)
   });
   return tasks;
 }
-
-/// Equal shares of the workspace, one for each thread.
-class Scratch {
- public:
-  Scratch(Arena& arena, std::size_t bytes, int threads) : bytes_(bytes), all_(arena.take<std::byte>(bytes * threads)) {}
-
-  [[nodiscard]] Buffer of(int thread) const { return {all_ + thread * bytes_, bytes_}; }
-
- private:
-  std::size_t bytes_;
-  std::byte* all_;
-};
 
 /// The tasks of a backward for key head 0, and the memory that they share.
 struct BackwardPlan {
@@ -80,13 +68,13 @@ class Kernels final : public AttentionKernels {
 
   [[nodiscard]] std::size_t workspace_bytes(const AttentionForwardParams& params, int threads) const override {
     Arena arena;
-    const Scratch scratch(arena, target_.forward_scratch_bytes(params.problem), thread_count(threads));
+    const ThreadScratch scratch(arena, target_.forward_scratch_bytes(params.problem), threads);
     return arena.bytes();
   }
 
   [[nodiscard]] std::size_t workspace_bytes(const AttentionBackwardParams& params, int threads) const override {
     Arena arena;
-    const Scratch scratch(arena, target_.backward_scratch_bytes(params.problem), thread_count(threads));
+    const ThreadScratch scratch(arena, target_.backward_scratch_bytes(params.problem), threads);
     const BackwardPlan plan(params.problem, thread_count(threads), arena);
     return arena.bytes();
   }
@@ -94,7 +82,7 @@ class Kernels final : public AttentionKernels {
   void run(const AttentionForwardParams& params, const Execution& execution) const override {
     const int threads = thread_count(execution.threads);
     Arena arena(execution.workspace);
-    const Scratch scratch(arena, target_.forward_scratch_bytes(params.problem), threads);
+    const ThreadScratch scratch(arena, target_.forward_scratch_bytes(params.problem), threads);
     prefer_huge_pages(params.result.output);
     for_each_query_task(params.problem, threads,
                         [&](const QueryTask& task, int thread) { target_.forward(params, task, scratch.of(thread)); });
@@ -105,7 +93,7 @@ class Kernels final : public AttentionKernels {
     prefer_huge_pages(execution.workspace);
     for (const TensorView& gradient : {params.grad_q, params.grad_k, params.grad_v}) prefer_huge_pages(gradient);
     Arena arena(execution.workspace);
-    const Scratch scratch(arena, target_.backward_scratch_bytes(params.problem), threads);
+    const ThreadScratch scratch(arena, target_.backward_scratch_bytes(params.problem), threads);
     const BackwardPlan plan(params.problem, threads, arena);
     for_each_query_task(params.problem, threads, [&](const QueryTask& task, int thread) {
       target_.prepare_backward(params, task, plan.row_dots, scratch.of(thread));
