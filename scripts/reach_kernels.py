@@ -16,6 +16,8 @@ import torch
 from torch import Tensor
 
 import deltarelay as dr
+from deltarelay._bench import implementations
+from deltarelay._bench.workloads import Shape, make_inputs
 
 Results = Iterator[Tensor]
 RULES: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
@@ -85,6 +87,14 @@ def delta_rule_general(device: str) -> Results:
 def delta_rule_hopper(device: str) -> Results:
     for rule in RULES:
         yield from delta_rule(Inputs(device, torch.bfloat16), rule, 128, 128, 1100)
+
+
+def delta_rule_parts(device: str) -> Results:
+    """Ranges so long that Hopper summarises them in parts, alone and as a middle rank. Too slow for racecheck."""
+    for shape in (Shape("gdn", (3000, 17480), 8, 64), Shape("kda", (3000, 17480), 8, 64)):
+        inputs = make_inputs(shape, "mixed", device=device)
+        yield from differentiated(implementations.ours(shape, device), inputs)
+        yield from differentiated(implementations.ours_as_rank(shape, device, 1, 3, "auto"), inputs)
 
 
 def convolve(make: Inputs, channels: int, width: int) -> Results:
@@ -158,6 +168,7 @@ FAMILIES = {
     for family in (
         delta_rule_general,
         delta_rule_hopper,
+        delta_rule_parts,
         convolution,
         decoding,
         attention_general,
