@@ -21,10 +21,19 @@ def bar(x: float, y: float, width: float, implementation: str) -> str:
 
 
 def draw(rows: list[dict[str, Any]]) -> str:
-    rows = [row for row in rows if row["implementation"] in COLOURS and row["regime"] == "typical" and not row["error"]]
+    rows = [
+        row
+        for row in rows
+        if (row.get("regime"), row.get("dtype")) == ("typical", "bfloat16")
+        and row["implementation"] in COLOURS
+        and not row["error"]
+    ]
+    if not rows:
+        raise SystemExit("the results must time GDN or KDA on typical inputs in bfloat16")
+    drawn = [name for name in COLOURS if any(row["implementation"] == name for row in rows)]
     shapes = list(dict.fromkeys(row["shape"] for row in rows))
     parts = [text(4, TOP + GROUP * index + 2 * BAR - 2, shape) for index, shape in enumerate(shapes)]
-    for index, implementation in enumerate(COLOURS):
+    for index, implementation in enumerate(drawn):
         left = LABEL_WIDTH + 100 * index
         parts += [bar(left, 6, BAR, implementation), text(left + BAR + 4, 15, implementation)]
     for index, (key, title) in enumerate(PANELS.items()):
@@ -32,7 +41,7 @@ def draw(rows: list[dict[str, Any]]) -> str:
         pixels_per_ms = (PANEL_WIDTH - 50) / max(row[key] for row in rows)
         parts.append(text(left, TOP - 10, f"{title}, milliseconds"))
         for row in rows:
-            top = TOP + GROUP * shapes.index(row["shape"]) + BAR * list(COLOURS).index(row["implementation"])
+            top = TOP + GROUP * shapes.index(row["shape"]) + BAR * drawn.index(row["implementation"])
             width = row[key] * pixels_per_ms
             parts += [bar(left, top, width, row["implementation"]), text(left + width + 4, top + 9, f"{row[key]:.2f}")]
     size = f'width="{LABEL_WIDTH + PANEL_WIDTH * len(PANELS)}" height="{TOP + GROUP * len(shapes)}"'
@@ -42,10 +51,11 @@ def draw(rows: list[dict[str, Any]]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path, help="from `deltarelay bench --json`")
+    parser.add_argument("results", type=Path, nargs="+", help="from `deltarelay bench --json`")
     parser.add_argument("chart", type=Path)
     arguments = parser.parse_args()
-    arguments.chart.write_text(draw(json.loads(arguments.results.read_text())["rows"]))
+    rows = [row for path in arguments.results for row in json.loads(path.read_text())["rows"]]
+    arguments.chart.write_text(draw(rows))
 
 
 if __name__ == "__main__":

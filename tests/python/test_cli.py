@@ -74,6 +74,20 @@ def test_bench_refuses_a_bad_option(option, capsys):
     assert f"argument {option.split()[0]}" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("options", ["--attention --precompile 8", "--convolution --as-rank 3/8", "--decode --no-fade"])
+def test_bench_refuses_an_option_that_its_mode_does_not_read(options, capsys):
+    mode, option, *_ = options.split()
+    assert main(["bench", *options.split()]) == 2
+    assert f"{option} has no effect with {mode}" in capsys.readouterr().err
+
+
+def test_bench_fails_with_any_row_of_our_attention(monkeypatch):
+    monkeypatch.setitem(attention.SHAPES, "cpu", attention.Shape((20,), 1, 1, 8))
+    monkeypatch.setattr("deltarelay._context.Context.shard", lambda self, tensor, dim: tensor[:1])
+    options = "--attention cpu --device cpu --dtypes float32 --repeats 1 --as-rank 0/1"
+    assert main(["bench", *options.split()]) == 1
+
+
 def test_flags_cannot_be_abbreviated(capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["plan", "--doc", "4"])

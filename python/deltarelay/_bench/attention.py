@@ -19,6 +19,7 @@ from .._attention import varlen_attention
 from .._commands.options import ATTENTION_METHODS
 from .._context import context_over
 from .implementations import LocalCopy
+from .report import one_line
 from .timing import Timer
 from .workloads import GPU_SHAPES as DELTA_RULE_SHAPES
 
@@ -70,6 +71,9 @@ class Row:
     both_ms: float | None = None
     error: str | None = None
     ranks: int = 1
+
+    def is_ours(self) -> bool:
+        return self.implementation.startswith(("deltarelay", _DETERMINISTIC, *ATTENTION_METHODS))
 
     def line(self, ours: Row) -> str:
         labels = f"| {self.shape:8} | {self.dtype:8} | {self.implementation:14} |"
@@ -143,7 +147,7 @@ def _measure(row: Row, operation: Operation, tensors: list[Tensor], timer: Timer
         row.forward_ms = timer.flushed(lambda: operation(*inputs))
         row.both_ms = timer.flushed(lambda: torch.autograd.grad(operation(*leaves), leaves, grad_output))
     except Exception as error:  # One failure should not cost the other measurements.
-        row.error = " ".join(f"{type(error).__name__}: {error}".split())
+        row.error = one_line(error)
 
 
 def _measure_as_rank(row: Row, rank: int, tensors: list[Tensor], timer: Timer) -> None:

@@ -27,6 +27,12 @@ from .workloads import CPU_SHAPES, GPU_SHAPES, REGIMES, Shape, make_inputs
 
 SHAPES = GPU_SHAPES | CPU_SHAPES
 _SHORT_TOKENS = 512
+_DELTA_RULE_OPTIONS = (
+    *("shapes", "regimes", "peers", "as_rank", "no_fade", "batch_invariant"),
+    *("fla_replay", "fla_skip_triton_check", "precompile"),
+)
+# Which of those each reads.
+_OTHER_MODES = {"attention": ("as_rank",), "decode": ("peers",), "convolution": (), "planning": ()}
 
 Prepare = Callable[[Shape], Operation]
 
@@ -42,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--device", choices=["cpu", "cuda"], help="default: cuda where there is one")
     add("--shapes", nargs="+", choices=SHAPES, metavar="SHAPE", help=f"from {', '.join(SHAPES)}; default: the device's")
-    add("--regimes", nargs="+", choices=REGIMES, default=["typical"])
+    add("--regimes", nargs="+", choices=REGIMES, help="default: typical")
     add("--dtypes", nargs="+", choices=["float32", "bfloat16", "float16"], help="default: bfloat16; cpu: float32 too")
     add("--peers", nargs="*", choices=PEER_DISTRIBUTIONS, help="default: fla on a GPU, transformers on the CPU")
     add("--repeats", type=positive, default=20, help="the most calls that a median is taken over (default: 20)")
@@ -70,10 +76,18 @@ def _version(peer: str) -> str | None:
         return "unknown" if find_spec(peer) else None
 
 
+def _refuse_unread_options(arguments: argparse.Namespace) -> None:
+    for mode, reads in _OTHER_MODES.items():
+        unread = [name for name in _DELTA_RULE_OPTIONS if name not in reads and getattr(arguments, name)]
+        if getattr(arguments, mode) not in (None, False) and unread:
+            raise ValueError(f"--{unread[0].replace('_', '-')} has no effect with --{mode}")
+
+
 def _fill_defaults(arguments: argparse.Namespace) -> None:
     arguments.device = chosen_device(arguments.device)
     gpu = arguments.device == "cuda"
     arguments.shapes = arguments.shapes or list(GPU_SHAPES if gpu else CPU_SHAPES)
+    arguments.regimes = arguments.regimes or ["typical"]
     arguments.dtypes = arguments.dtypes or (["bfloat16"] if gpu else ["float32", "bfloat16"])
     if arguments.peers is None:
         arguments.peers = [peer for peer in (["fla"] if gpu else ["transformers"]) if _version(peer)]
@@ -135,7 +149,7 @@ def _rows(arguments: argparse.Namespace, timer: Timer, floor: Floor, name: str, 
         try:
             _measure(rows[-1], prepare, SHAPES[name], inputs, timer)
         except Exception as error:  # One failure should not cost the other measurements.
-            rows[-1].error = " ".join(f"{type(error).__name__}: {error}".split())
+            rows[-1].error = report.one_line(error)
         print(report.line(rows[-1], rows[0]), flush=True)
     rows.append(Row(name, regime, dtype, "floor", *floor.times(inputs)))
     print(report.line(rows[-1], rows[0]), flush=True)
@@ -171,6 +185,7 @@ def _setting(arguments: argparse.Namespace, floor: Floor) -> dict[str, Any]:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    _refuse_unread_options(arguments)
     _fill_defaults(arguments)
     with open(arguments.json, "w") if arguments.json else nullcontext() as file:
         if arguments.precompile and "fla" in arguments.peers:
@@ -193,7 +208,7 @@ def run(arguments: argparse.Namespace) -> int:
                     arguments.attention, arguments.device, arguments.dtypes, timer, arguments.as_rank
                 )
                 rows += timed
-                return int(any(row.error and (row.implementation == "deltarelay" or row.ranks > 1) for row in timed))
+                return int(any(row.error and row.is_ours() for row in timed))
             if arguments.decode:
                 print(f"Times are in milliseconds.\n\n{decoding.HEADER}")
                 for step in decoding.rows(arguments.device, arguments.dtypes, "fla" in arguments.peers, timer, floor):

@@ -14,6 +14,7 @@ import torch
 from .._convolution import causal_conv1d_update
 from .._decoding import fused_recurrent_gated_delta_rule, fused_recurrent_kda
 from .convolution import CHANNELS, WIDTH
+from .report import one_line
 from .timing import Call, Floor, Timer
 from .workloads import Rule, Shape, make_inputs
 
@@ -59,7 +60,7 @@ class Row:
             theirs()
             self.fla_ms = timer.flushed(theirs)
         except Exception as error:  # One failure should not cost the other measurements.
-            self.fla_error = " ".join(f"{type(error).__name__}: {error}".split())
+            self.fla_error = one_line(error)
 
 
 def _slots(sequences: int, device: str) -> torch.Tensor:

@@ -52,6 +52,10 @@ def _number(value: float | None) -> str:
     return f"{value:.0f}" if value >= 100 else f"{value:.2f}" if value >= 1 else f"{value:.3f}"
 
 
+def one_line(error: Exception) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())
+
+
 def header() -> str:
     return _line(list(_COLUMNS)) + "\n" + _line(["-" * width for width in _COLUMNS.values()])
 
