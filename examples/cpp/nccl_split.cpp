@@ -48,6 +48,7 @@ bool run_rank(int rank, int ranks, const std::string& path) {
   require(cudaSetDevice(device.index) == cudaSuccess, "select its GPU");
   ncclComm_t group = nullptr;
   require(ncclCommInitRank(&group, ranks, shared_address(rank, path), rank) == ncclSuccess, "join the other ranks");
+  if (rank == 0) std::filesystem::remove(path);
   const bool equal =
       example::splits_equal_one_rank(std::make_shared<deltarelay::NcclCommunicator>(group), {device, allocate, copy});
   ncclCommDestroy(group);

@@ -1,4 +1,4 @@
-// KDA's producer: the warpgroup that works out a chunk's decayed tiles, N and P, none of which depend on the state.
+// KDA's producer: the warpgroup that works out a chunk's decayed tiles, A and P, none of which depend on the state.
 #pragma once
 
 #include "cuda/hopper/scan_memory.cuh"
