@@ -21,9 +21,10 @@ CXX_FILES = $(shell find include src python tests examples -name '*.h' -o -name 
 # With paths relative to the checkout, the wheel's build and a fresh clone both hit the compiler cache.
 export CCACHE_BASEDIR ?= $(CURDIR)
 export CCACHE_NOHASHDIR ?= 1
+# Kernels that CI left unoptimised are built again.
 OPTIONS := $(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_CUDA_COMPILER_LAUNCHER=ccache) \
-	$(CMAKE_OPTIONS)
-CMAKE := cmake -S . -G Ninja --log-level=WARNING $(OPTIONS)
+	-DDELTARELAY_UNOPTIMIZED_KERNELS=OFF $(CMAKE_OPTIONS)
+CMAKE := cmake -S . -G Ninja --log-level=WARNING --no-warn-unused-cli $(OPTIONS)
 CONFIGURE := $(CMAKE) -B $(BUILD) -DDELTARELAY_CUDA=$(CUDA) -DDELTARELAY_PYTHON=ON -DPython_EXECUTABLE=$(VENV_PYTHON)
 
 .PHONY: demo test python-test cpp-test thread-test install-test gpu-test lint format library clean

@@ -11,6 +11,7 @@ endif()
 # Code for sm_80 also runs on sm_86 and sm_89. The driver translates the last entry's PTX for newer devices.
 set(DELTARELAY_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "What the general kernels are compiled for")
 option(DELTARELAY_BOUNDED_WAITS "Let a kernel go on, wrongly, where it would wait for ever; for work on the kernels" OFF)
+option(DELTARELAY_UNOPTIMIZED_KERNELS "Only show that the kernels compile, with nvcc 12.9 or later; never run them" OFF)
 
 set(CMAKE_CUDA_ARCHITECTURES ${DELTARELAY_CUDA_ARCHITECTURES})
 enable_language(CUDA)
@@ -25,6 +26,9 @@ function(deltarelay_add_kernels target)
   set_target_properties(${target} PROPERTIES CUDA_VISIBILITY_PRESET hidden)
   target_compile_definitions(${target} PRIVATE $<$<BOOL:${DELTARELAY_BOUNDED_WAITS}>:DELTARELAY_BOUNDED_WAITS>)
   target_compile_options(${target} PRIVATE -std=c++20 --expt-relaxed-constexpr -Xfatbin=-compress-all)
+  if(DELTARELAY_UNOPTIMIZED_KERNELS AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.9)
+    target_compile_options(${target} PRIVATE --Ofast-compile=max)
+  endif()
   target_sources(deltarelay_internal PRIVATE $<TARGET_OBJECTS:${target}>)
 endfunction()
 
