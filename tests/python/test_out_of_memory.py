@@ -1,8 +1,10 @@
 """Running out of memory raises, and the next call works."""
 
 import resource
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, nullcontext
 from itertools import count
+from multiprocessing import get_context
 from pathlib import Path
 
 import pytest
@@ -90,25 +92,11 @@ def test_a_cast_that_fails_on_one_rank_raises_on_all(op):
     on_threads(2, work)
 
 
-def address_space():
-    return int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-
-
-@pytest.fixture
-def no_spare_heap():
-    """Takes the large blocks that earlier tests have freed, which would serve a request under any limit."""
-    taken, growth = [], 0
-    while growth < 2**25:
-        before = address_space()
-        taken.append(torch.empty(2**26, dtype=torch.uint8))
-        growth = address_space() - before
-    return taken
-
-
 @contextmanager
 def little_address_space():
     before = resource.getrlimit(resource.RLIMIT_AS)
-    resource.setrlimit(resource.RLIMIT_AS, (address_space() + 2**28, before[1]))
+    used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (used + 2**28, before[1]))
     try:
         yield
     finally:
@@ -118,9 +106,7 @@ def little_address_space():
 MANY_BOUNDARIES = torch.zeros(1, dtype=torch.int32).expand(50_000_000)  # The library's own copy takes 400 MB.
 
 
-@pytest.mark.parametrize("op", TRAINING)
-@pytest.mark.usefixtures("no_spare_heap")
-def test_the_host_runs_out_within_the_library(op):
+def run_out_within_a_call(op):
     call = make_call("cpu", op, [2], sizes=(8, 8), states=False)
     want = actual(call)
     with little_address_space(), pytest.raises(MemoryError):
@@ -128,8 +114,7 @@ def test_the_host_runs_out_within_the_library(op):
     assert_same_bits(actual(call), want)
 
 
-@pytest.mark.usefixtures("no_spare_heap")
-def test_the_host_runs_out_while_one_rank_builds_its_context():
+def run_out_while_one_rank_builds_its_context():
     def work(communicator):
         boundaries = torch.tensor([0, 4])
         if communicator.rank == 1:
@@ -141,3 +126,11 @@ def test_the_host_runs_out_while_one_rank_builds_its_context():
         return context_over(communicator, boundaries).shard(torch.arange(4), 0).tolist()
 
     assert on_threads(2, work) == [[0, 1], [2, 3]]
+
+
+def test_the_host_runs_out_within_the_library():
+    """In a new process: memory that earlier tests have freed would serve a request under any limit."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        for op in TRAINING:
+            process.submit(run_out_within_a_call, op).result()
+        process.submit(run_out_while_one_rank_builds_its_context).result()
