@@ -68,8 +68,7 @@ struct DeltaRuleForward {
 /// Each gradient has the shape and type of its tensor, and is overwritten.
 struct DeltaRuleBackward {
   DeltaRuleInputs inputs;  ///< As in the forward.
-  /// What the forward wrote. It is only read. It may be a copy: on a GPU, at an address that is equal modulo 256.
-  Buffer saved;
+  Buffer saved;            ///< What the forward wrote, or a copy of it. It is only read.
   TensorView grad_output;
   TensorView grad_final_state;  ///< Optional.
 

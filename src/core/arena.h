@@ -8,22 +8,18 @@
 namespace deltarelay {
 
 /// Carves arrays out of a buffer. A default arena only counts, so the same code sizes a workspace and lays it out.
+/// An array's offset depends only on what was taken before it, so a copy of the buffer has the same layout.
 class Arena {
  public:
-  /// Arrays start on this boundary whatever the buffer's own alignment, which `bytes` leaves room for.
-  static constexpr std::size_t kAlignment = 256;
-
   Arena() = default;
-  explicit Arena(Buffer buffer) {
-    const auto address = reinterpret_cast<std::uintptr_t>(buffer.data);
-    if (address != 0) base_ = static_cast<std::byte*>(buffer.data) + (round_up(address) - address);
-  }
+  explicit Arena(Buffer buffer) : buffer_(buffer) {}
 
   template <class T>
   T* take(std::size_t count) {
-    const std::size_t offset = used_;
-    used_ += round_up(count * sizeof(T));
-    return base_ == nullptr ? nullptr : reinterpret_cast<T*>(base_ + offset);
+    static_assert(alignof(T) <= Buffer::kAlignment);
+    T* const array = static_cast<T*>(rest().data);
+    used_ += (count * sizeof(T) + kStep - 1) / kStep * kStep;
+    return array;
   }
 
   Buffer take_buffer(std::size_t bytes) { return {take<std::byte>(bytes), bytes}; }
@@ -35,12 +31,20 @@ class Arena {
   }
 
   /// The size of a buffer that holds everything taken so far.
-  [[nodiscard]] std::size_t bytes() const { return used_ == 0 ? 0 : used_ + kAlignment; }
+  [[nodiscard]] std::size_t bytes() const { return used_; }
+
+  /// What has not been taken. Empty where the arena only counts.
+  [[nodiscard]] Buffer rest() const {
+    if (buffer_.data == nullptr) return {};
+    return {static_cast<std::byte*>(buffer_.data) + used_, buffer_.bytes - used_};
+  }
 
  private:
-  static constexpr std::size_t round_up(std::size_t bytes) { return (bytes + kAlignment - 1) & ~(kAlignment - 1); }
+  /// Offsets are multiples of this, so arrays start on a GPU's cache lines if the buffer does.
+  static constexpr std::size_t kStep = 256;
+  static_assert(kStep % Buffer::kAlignment == 0);
 
-  std::byte* base_ = nullptr;
+  Buffer buffer_;
   std::size_t used_ = 0;
 };
 

@@ -66,9 +66,9 @@ class Executor {
   [[nodiscard]] Buffer range_summaries() const { return range_summaries_; }
 
   [[nodiscard]] Buffer kernels_saved() const {
-    if (inputs_.saved.data == nullptr) return {};
-    const std::size_t offset = saved_slot_bytes(schedule_, problem_);
-    return {static_cast<std::byte*>(inputs_.saved.data) + offset, inputs_.saved.bytes - offset};
+    Arena arena(inputs_.saved);
+    arena.take_buffer(saved_slot_bytes(schedule_, problem_));
+    return arena.rest();
   }
 
   /// The states that the pieces start from: the caller's `global` rows where `flag` is set, else `entries`.
@@ -275,7 +275,9 @@ class Executor {
 }  // namespace
 
 std::size_t saved_slot_bytes(const Schedule& schedule, const DeltaRuleProblem& problem) {
-  return padded(floats_in(schedule.plans.saved, problem) * sizeof(float));
+  Arena counter;
+  counter.take<float>(floats_in(schedule.plans.saved, problem));
+  return counter.bytes();
 }
 
 void execute(const Schedule& schedule, const DeltaRuleForwardParams& params, Launcher& launcher) {

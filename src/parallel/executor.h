@@ -9,11 +9,6 @@
 
 namespace deltarelay::parallel {
 
-/// The room that a part of a saved buffer takes, so that the next part is aligned as the buffer is.
-constexpr std::size_t padded(std::size_t bytes) {
-  return (bytes + Arena::kAlignment - 1) / Arena::kAlignment * Arena::kAlignment;
-}
-
 /// What the plan keeps at the start of a call's saved buffer. The kernels get the rest.
 std::size_t saved_slot_bytes(const Schedule& schedule, const DeltaRuleProblem& problem);
 

@@ -4,6 +4,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/arena.h"
 #include "parallel/executor.h"
 #include "parallel/state_rows.h"
 
@@ -24,16 +25,17 @@ TensorView traded_like(const TensorView& tokens, const HeadSplit& split) {
   return resized(resized(tokens, 1, split.across_groups.shard().tokens()), 2, tokens.shape[2] / split.degree);
 }
 
-/// The problem after the trade. `take` gives memory like a model.
-template <class Take>
-DeltaRuleProblem traded_problem(const Schedule& schedule, DeltaRuleProblem problem, Take&& take) {
+/// The problem after the trade, with its token inputs in `arena`.
+DeltaRuleProblem traded_problem(const Schedule& schedule, DeltaRuleProblem problem, Arena& arena) {
   const HeadSplit& split = *schedule.head_split;
   const Shard& shard = split.across_groups.shard();
   problem.tokens = shard.tokens();
   problem.documents = std::ssize(shard.pieces);
   problem.key_heads /= split.degree;
   problem.value_heads /= split.degree;
-  for (const auto input : kTokenInputs) problem.*input = take(traded_like(problem.*input, split));
+  for (const auto input : kTokenInputs) {
+    problem.*input = Launcher::take_like(traded_like(problem.*input, split), arena);
+  }
   for (TensorView* view : {&problem.a_log, &problem.dt_bias}) {
     *view = heads_of(*view, 0, schedule.rank % split.degree, split.degree);
   }
@@ -145,29 +147,15 @@ class Trade {
   Communicator::Finish finish_;
 };
 
-/// The traded inputs at the start of a saved buffer. Unlike an arena's, their offsets do not depend on its address,
-/// since it may have moved by the backward.
-struct SavedInputs {
-  std::byte* memory = nullptr;  ///< Null to count only.
-  std::size_t bytes = 0;
-
-  TensorView operator()(const TensorView& model) {
-    const TensorView view = contiguous_like(model, memory == nullptr ? nullptr : memory + bytes);
-    bytes += padded(model.elements() * element_bytes(model.dtype));
-    return view;
-  }
-};
-
-/// Points the parameters at the traded inputs, which lie in saved memory if there is any.
+/// Points the parameters at the traded inputs, which lie at the start of the saved memory if there is any.
 template <class Params>
 void place_inputs(const Schedule& schedule, Params& params, Launcher& launcher) {
   if (params.saved.data == nullptr) {
-    params.problem =
-        traded_problem(schedule, params.problem, [&](const TensorView& model) { return launcher.take_like(model); });
+    params.problem = traded_problem(schedule, params.problem, launcher.arena());
   } else {
-    SavedInputs inputs{static_cast<std::byte*>(params.saved.data)};
-    params.problem = traded_problem(schedule, params.problem, inputs);
-    params.saved = {inputs.memory + inputs.bytes, params.saved.bytes - inputs.bytes};
+    Arena saved(params.saved);
+    params.problem = traded_problem(schedule, params.problem, saved);
+    params.saved = saved.rest();
   }
   if (params.problem.cu_seqlens.present()) {
     params.problem.cu_seqlens = launcher.upload(schedule.head_split->across_groups.shard().boundaries());
@@ -183,9 +171,9 @@ StateRows take_states(const StateRows& outer, int degree, Launcher& launcher) {
 
 std::size_t saved_bytes_with_split_heads(const Schedule& schedule, const DeltaRuleProblem& problem,
                                          const DeltaRuleKernels& kernels) {
-  SavedInputs inputs;
+  Arena inputs;
   const DeltaRuleProblem traded = traded_problem(schedule, problem, inputs);
-  return inputs.bytes + saved_slot_bytes(schedule.head_split->across_groups, traded) + kernels.saved_bytes(traded);
+  return inputs.bytes() + saved_slot_bytes(schedule.head_split->across_groups, traded) + kernels.saved_bytes(traded);
 }
 
 void execute_with_split_heads(const Schedule& schedule, const DeltaRuleForwardParams& params, Launcher& launcher) {

@@ -44,10 +44,9 @@ def test_activation_checkpointing(device, rule):
 
 
 def moved(tensor):
-    """A copy that lies one step of PyTorch's allocator further on, counted modulo 4,096 bytes."""
-    step = 512 if tensor.is_cuda else 64
+    """A copy that lies 64 bytes further on, counted modulo 4,096: the least alignment that a saved buffer needs."""
     memory = tensor.new_empty(tensor.numel() + 4096)
-    start = (tensor.data_ptr() + step - memory.data_ptr()) % 4096 // tensor.element_size()
+    start = (tensor.data_ptr() + 64 - memory.data_ptr()) % 4096 // tensor.element_size()
     return memory[start : start + tensor.numel()].view(tensor.shape).copy_(tensor)
 
 

@@ -1,6 +1,7 @@
 // What must not influence a result: other documents, threads, earlier runs and addresses.
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 
 #include "suite/kernel_test.h"
 
@@ -79,6 +80,23 @@ TEST_P(KernelTest, BackwardRunsTwiceAndOnMovedInputs) {
     std::erase_if(first, [](const auto& result) { return !result.first.starts_with("grad_"); });
     const Errors errors = compare(moved.results(), first);
     EXPECT_TRUE(within_limits(backend(), test, errors)) << describe(backend(), test, errors);
+  }
+}
+
+TEST_P(KernelTest, BackwardRunsFromACopyOfTheSavedMemory) {
+  for (const Case& test : variants({.lengths = {small() ? 70 : 300}})) {
+    const Inputs inputs = make_inputs(test);
+    Call call(backend(), test, inputs);
+    const Results first = call.run();
+
+    const Buffer saved = call.forward.saved;
+    ASSERT_GT(saved.bytes, 0U) << test;
+    const GuardedBuffer memory(backend(), Buffer::kAlignment + saved.bytes);
+    call.backward.saved.data = static_cast<std::byte*>(memory.buffer().data) + Buffer::kAlignment;
+    std::memcpy(call.backward.saved.data, saved.data, saved.bytes);
+    std::memset(saved.data, 0xFF, saved.bytes);
+    call.run_backward();
+    EXPECT_TRUE(same_bits(call.results(), first)) << test;
   }
 }
 
