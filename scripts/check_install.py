@@ -14,8 +14,9 @@ import sys
 import tempfile
 import venv
 from collections.abc import Iterator
-from importlib.util import find_spec
 from pathlib import Path
+
+from find_torch import torch_folder
 
 ROOT = Path(__file__).resolve().parents[1]
 PYTHON_ROUTES = ("wheel", "sdist", "git")
@@ -57,9 +58,8 @@ def new_environment(folder: Path) -> Path:
     """Returns its folder of packages."""
     venv.create(folder, with_pip=True, symlinks=True)
     packages = next(folder.glob("lib/python*/site-packages"))
-    torch = find_spec("torch")
-    if torch is not None and torch.origin is not None:
-        (packages / "borrowed_torch.pth").write_text(f"{Path(torch.origin).parents[1]}\n")
+    if torch := torch_folder():
+        (packages / "borrowed_torch.pth").write_text(f"{torch}\n")
     return packages
 
 

@@ -35,12 +35,12 @@ void check_statistics(const Checker& check, std::initializer_list<Argument> stat
 /// A call whose inputs have passed validation.
 class Attention {
  public:
-  explicit Attention(const AttentionInputs& inputs) : inputs_(inputs), context_(inputs.context) {
+  explicit Attention(const AttentionInputs& inputs) : inputs_(inputs) {
     check_tokens();
     problem_ = {.q = inputs.q, .k = inputs.k, .v = inputs.v, .window = window_of(inputs.options)};
     problem_.scale = inputs.options.scale.value_or(static_cast<float>(1 / std::sqrt(problem_.key_dim())));
     if (!std::isfinite(problem_.scale)) check_.fail("scale must be finite, got ", problem_.scale);
-    if (context_ != nullptr) {
+    if (inputs_.context != nullptr) {
       check_shard();
       return;
     }
@@ -113,8 +113,8 @@ class Attention {
 
   template <class Params>
   void issue(const Params& params, Launcher& launcher) const {
-    context_ == nullptr ? launcher.run(params)
-                        : parallel::execute(parallel::Schedules::of(*context_), params, launcher);
+    inputs_.context == nullptr ? launcher.run(params)
+                               : parallel::execute(parallel::Schedules::of(*inputs_.context), params, launcher);
   }
 
   void check_shard() const {
@@ -122,13 +122,13 @@ class Attention {
     if (inputs_.cu_seqlens_k.present() && inputs_.cu_seqlens_k.data != inputs_.cu_seqlens_q.data) {
       check_.fail("cu_seqlens_k must be absent under cp_context, whose documents attend to themselves, got a tensor");
     }
-    const parallel::Schedule& schedule = parallel::Schedules::of(*context_).row();
+    const parallel::Schedule& schedule = parallel::Schedules::of(*inputs_.context).row();
     for (const Argument& each : {q(), k()}) {
       if (each.view.shape[0] == schedule.shard().tokens()) continue;
       check_.fail(each.name, " must have the ", schedule.shard().tokens(), " tokens of rank ", schedule.rank,
                   " in cp_context, got ", each.view.shape[0]);
     }
-    const int degree = context_->options().ulysses_degree;
+    const int degree = inputs_.context->options().ulysses_degree;
     if (problem_.heads() % degree != 0) {
       check_.fail("q must have a multiple of ulysses_degree = ", degree, " heads, got ", problem_.heads());
     }
@@ -210,7 +210,6 @@ class Attention {
 
   Checker check_{"varlen_attention"};
   const AttentionInputs& inputs_;
-  const Context* context_;
   std::vector<AttentionSegment> segments_;
   AttentionProblem problem_;
 };
