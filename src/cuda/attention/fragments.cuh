@@ -31,12 +31,6 @@ DELTARELAY_DEVICE void scale_rows(Block (&blocks)[kBlocks], const RowValues& fac
   for_each_element<kBlocks>([&](int b, int e) { blocks[b][e] *= factors[row_half(e)]; });
 }
 
-template <class E, int kBlocks>
-DELTARELAY_DEVICE void round_blocks(Operand<E> (&operands)[kBlocks], const Block (&blocks)[kBlocks]) {
-  DELTARELAY_UNROLL
-  for (int b = 0; b < kBlocks; ++b) operands[b] = round_to<E>(blocks[b]);
-}
-
 /// The blocks of `size` columns in which `rows` rows from `first_row` on need no mask.
 DELTARELAY_DEVICE Interval open_blocks(const Band& band, int first_row, int rows, int size) {
   const Interval common = band.common_columns({first_row, first_row + rows});

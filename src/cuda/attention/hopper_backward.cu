@@ -45,20 +45,20 @@ struct Backward : Sizes {
     DELTARELAY_DEVICE void multiply(const Worker<Backward>& worker, unsigned step, Strip& scores,
                                     Strip& grad_weights) const {
       worker.take_turn();
-      open_products();
+      begin();
       if constexpr (kSecondStages == 1) {
         // A tensor with a single stage goes first, to be on its way again sooner.
         second_.start_pairs(grad_weights, worker.second(step));
         worker.pass_turn();
         first_.start_pairs(scores, worker.first(step));
-        close_products<1>(grad_weights);
+        finish<1>(grad_weights);
         worker.memory.second_pipe.release(step);
-        close_products<0>(scores);
+        finish(scores);
       } else {
         first_.start_pairs(scores, worker.first(step));
         worker.pass_turn();
         if constexpr (kGivesFirst) second_.start_pairs(grad_weights, worker.second(step));
-        close_products<(kGivesFirst ? 1 : 0)>(scores);
+        finish<(kGivesFirst ? 1 : 0)>(scores);
       }
     }
 
@@ -103,32 +103,32 @@ struct Backward : Sizes {
   }
 
   /// dQ += dS K over the block's 128 keys, 64 columns in each warpgroup. dK's and dV's products are still running.
-  DELTARELAY_DEVICE static void finish_with_queries(const Worker<Backward>& worker, unsigned step, int block,
-                                                    Totals& sums) {
+  DELTARELAY_DEVICE static void finish_block_with_queries(const Worker<Backward>& worker, unsigned step, int block,
+                                                          Totals& sums) {
     Memory<Backward>& memory = worker.memory;
     const int strip = worker.warp / 4;
     Strip grad_queries;
     memory.exchanged.wait(static_cast<int>(step));
-    open_products();
+    begin();
     start_transposed(grad_queries, memory.exchange.grad_scores[step % 2], memory.own_first, strip);
     const Sums& target = worker.pass.sums[2];
     const Ticket& ticket = worker.ticket();
     Share& share = target.shares[target.index(ticket.tile.query_slot + block, ticket.head, worker.warp % 4, strip)];
-    close_products<0>(sums.first, sums.second, grad_queries);
+    finish(sums.first, sums.second, grad_queries);
     memory.first_pipe.release(step);
     memory.second_pipe.release(step);
     send(worker, share, grad_queries);
   }
 
-  DELTARELAY_DEVICE static void finish(Memory<Backward>& memory, unsigned step, Totals& sums) {
+  DELTARELAY_DEVICE static void finish_block(Memory<Backward>& memory, unsigned step, Totals& sums) {
     if constexpr (!kGivesFirst) memory.first_pipe.release(step);
-    close_products<0>();
+    finish();
     if constexpr (kGivesFirst) {
-      pin_all(sums.first);
+      pin(sums.first);
       memory.first_pipe.release(step);
     }
     if constexpr (kGivesSecond) {
-      pin_all(sums.second);
+      pin(sums.second);
       memory.second_pipe.release(step);
     }
   }
@@ -149,27 +149,27 @@ struct Backward : Sizes {
     OperandStrip<E> grad_scores;
     OperandStrip<E> rounded_weights;
     if constexpr (kGivesFirst) {
-      close_products<0>(grad_weights);
+      finish(grad_weights);
       if constexpr (!kGivesSecond && kSecondStages > 1) memory.second_pipe.release(step);
       score_gradients(grad_scores, weights, grad_weights, queries);
-      pin_all(grad_scores);
-      pin_all(sums.first);
+      pin(grad_scores);
+      pin(sums.first);
     }
     if constexpr (kGivesSecond) {
-      round_blocks(rounded_weights, weights);
-      pin_all(rounded_weights);
-      pin_all(sums.second);
+      round_strip(rounded_weights, weights);
+      pin(rounded_weights);
+      pin(sums.second);
     }
     if (!kGivesAll && is_last) memory.own_pipe.release(worker.progress.own);
 
-    open_products();
+    begin();
     if constexpr (kGivesSecond) start_sum(sums.second, rounded_weights, worker.second(step));
     if constexpr (kGivesAll) publish_scores(worker, step, grad_scores);
     if constexpr (kGivesFirst) start_sum(sums.first, grad_scores, worker.first(step));
     if constexpr (kGivesAll) {
-      finish_with_queries(worker, step, block, sums);
+      finish_block_with_queries(worker, step, block, sums);
     } else {
-      finish(memory, step, sums);
+      finish_block(memory, step, sums);
     }
     ++worker.progress.steps;
   }

@@ -28,45 +28,45 @@ struct Forward : Sizes {
     memory.own_pipe.wait(worker.progress.own);
     const OwnRows<E, Sizes::kFirst> queries(memory.own_first, worker.warp);
     memory.first_pipe.wait(step);
-    open_products();
+    begin();
     queries.start_pairs(scores, worker.first(step));
-    close_products<0>(scores);
+    finish(scores);
     memory.first_pipe.release(step);
     worker.hide(scores, blocks.end - 1, open, -kInfinity);
     softmax.absorb(scores);
-    round_blocks(weights, scores);
+    round_strip(weights, scores);
 
     for (int block = blocks.end - 2; block >= blocks.begin; --block, ++step) {
       memory.first_pipe.wait(step + 1);
       memory.second_pipe.wait(step);
       worker.take_turn();
-      open_products(output, weights);
+      begin(output, weights);
       queries.start_pairs(scores, worker.first(step + 1));
       start_sum(output, weights, worker.second(step));
       worker.pass_turn();
 
-      close_products<1>(scores);
+      finish<1>(scores);
       memory.first_pipe.release(step + 1);
       worker.hide(scores, block, open, -kInfinity);
       const RowValues shrink = softmax.absorb(scores);
 
       // After the first blocks, a maximum seldom grows. The branch also keeps the assembler from moving the wait for
       // the product up before the softmax.
-      pin_all(scores);
+      pin(scores);
       if (__ballot_sync(kAllLanes, shrink[0] != 1 || shrink[1] != 1) != 0) {
-        close_products<0>(output);
+        finish(output);
         scale_rows(output, shrink);
       }
-      close_products<0>(output, scores);
+      finish(output, scores);
       memory.second_pipe.release(step);
-      round_blocks(weights, scores);
+      round_strip(weights, scores);
     }
 
     memory.own_pipe.release(worker.progress.own++);
     memory.second_pipe.wait(step);
-    open_products(output, weights);
+    begin(output, weights);
     start_sum(output, weights, worker.second(step));
-    close_products<0>(output);
+    finish(output);
     memory.second_pipe.release(step++);
   }
 

@@ -5,6 +5,7 @@
 
 #include "cuda/attention/fragments.cuh"
 #include "cuda/attention/instructions.cuh"
+#include "cuda/device/product_groups.cuh"
 
 namespace deltarelay::cuda::attention::hopper {
 
@@ -65,34 +66,6 @@ DELTARELAY_DEVICE void for_each_step(Visitor visit) {
     for_each_step<kSteps - 1>(visit);
     visit(std::integral_constant<int, kSteps - 1>{});
   }
-}
-
-template <class E>
-inline constexpr bool kIsBfloat16 = std::is_same_v<E, Bfloat16>;
-
-template <int kBlocks>
-DELTARELAY_DEVICE void pin_all(Block (&blocks)[kBlocks]) {
-  for_each_element<kBlocks>([&](int b, int e) { pin(blocks[b][e]); });
-}
-
-template <class E, int kBlocks>
-DELTARELAY_DEVICE void pin_all(Operand<E> (&operands)[kBlocks]) {
-  DELTARELAY_UNROLL
-  for (int i = 0; i < 4 * kBlocks; ++i) pin(operands[i / 4].pair[i % 4]);
-}
-
-/// Comes before products that read these registers.
-template <class... Registers>
-DELTARELAY_DEVICE void open_products(Registers&... registers) {
-  (pin_all(registers), ...);
-  begin_products();
-}
-
-/// Waits for all groups of products but the last `kPending`. These registers may then be touched.
-template <int kPending, class... Registers>
-DELTARELAY_DEVICE void close_products(Registers&... registers) {
-  wait_for_product_groups<kPending>();
-  (pin_all(registers), ...);
 }
 
 /// A warpgroup's 64 rows of the block's own panel, as the left side of products. They stay in shared memory: the

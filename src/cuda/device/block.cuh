@@ -210,7 +210,7 @@ DELTARELAY_DEVICE void multiply_half(float* c, const Operand<E>& a, const Operan
     multiply_tf32(sum, a.pair[2], a.pair[3], right.pair[2 + half], head, head);
     DELTARELAY_UNROLL
     for (int e = 0; e < 4; ++e) c[e] += sum[e];
-  } else if constexpr (std::is_same_v<E, Bfloat16>) {
+  } else if constexpr (kIsBfloat16<E>) {
     mma_bfloat16(c, a.pair[0], a.pair[1], a.pair[2], a.pair[3], right.pair[half], right.pair[2 + half]);
   } else {
     mma_float16(c, a.pair[0], a.pair[1], a.pair[2], a.pair[3], right.pair[half], right.pair[2 + half]);

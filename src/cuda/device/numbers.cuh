@@ -20,6 +20,9 @@ struct Float16 {
 template <class E>
 inline constexpr bool kIsFloat = std::is_same_v<E, float>;
 
+template <class E>
+inline constexpr bool kIsBfloat16 = std::is_same_v<E, Bfloat16>;
+
 inline constexpr int kWarp = 32;
 inline constexpr int kWarpgroup = 128;
 inline constexpr uint32_t kAllLanes = 0xFFFFFFFFU;
@@ -60,12 +63,12 @@ DELTARELAY_DEVICE float scatter_sum(const float (&x)[kCount]) {
 
 template <class E>
 DELTARELAY_DEVICE uint32_t pack_pair(float low, float high) {
-  return std::is_same_v<E, Bfloat16> ? pack_bfloat16(low, high) : pack_float16(low, high);
+  return kIsBfloat16<E> ? pack_bfloat16(low, high) : pack_float16(low, high);
 }
 
 template <class E>
 DELTARELAY_DEVICE float unpack_pair(uint32_t pair, int half) {
-  if constexpr (std::is_same_v<E, Bfloat16>) {
+  if constexpr (kIsBfloat16<E>) {
     return __uint_as_float(half == 0 ? pair << 16 : pair & 0xFFFF0000U);
   } else {
     return widen_float16(static_cast<uint16_t>(half == 0 ? pair : pair >> 16));

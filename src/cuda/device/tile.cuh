@@ -135,10 +135,10 @@ DELTARELAY_DEVICE void add_times(Strip& c, const OperandStrip<E>& a, const Tile<
 }
 
 /// Calls `visit(b)` for each block of a strip.
-template <class Visitor>
+template <int kBlocks = kTileBlocks, class Visitor>
 DELTARELAY_DEVICE void for_each_block(Visitor visit) {
   DELTARELAY_UNROLL
-  for (int b = 0; b < kTileBlocks; ++b) visit(b);
+  for (int b = 0; b < kBlocks; ++b) visit(b);
 }
 
 /// strip[b] for a b that is known only at run time, without leaving the registers.
@@ -160,16 +160,16 @@ DELTARELAY_DEVICE void scale_columns(Strip& strip, const float* factors) {
   for_each_block([&](int b) { strip[b] = strip[b] * column_values(factors + b * kBlock); });
 }
 
-template <class E>
-DELTARELAY_DEVICE void round_strip(OperandStrip<E>& operands, const Strip& strip) {
-  for_each_block([&](int b) { operands[b] = round_to<E>(strip[b]); });
+template <class E, int kBlocks>
+DELTARELAY_DEVICE void round_strip(Operand<E> (&operands)[kBlocks], const Block (&strip)[kBlocks]) {
+  for_each_block<kBlocks>([&](int b) { operands[b] = round_to<E>(strip[b]); });
 }
 
 /// Whether the backward recurrence multiplies some values as a sum of two operands. Where keys span few directions,
 /// nothing forgets the others: dS' grows in them until its rounding to bfloat16 swamps Ke dS', and what a summary's dV
 /// rounds into them stays in the state for good.
 template <class E>
-inline constexpr bool kSplitsGradient = std::is_same_v<E, Bfloat16>;
+inline constexpr bool kSplitsGradient = kIsBfloat16<E>;
 
 /// What rounding left out of `rounded`.
 template <class E>

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/device/hopper_instructions.cuh"
+#include "cuda/device/product_groups.cuh"
 #include "cuda/device/tile.cuh"
 
 namespace deltarelay::cuda::hopper {
@@ -26,27 +27,15 @@ DELTARELAY_DEVICE Factor<E, true> transposed(const Tile<E>& tile) {
   return {shared_address(&tile) / 16};
 }
 
-DELTARELAY_DEVICE void pin(Strip& strip) {
-  DELTARELAY_UNROLL
-  for (int i = 0; i < 8 * kTileBlocks; ++i) cuda::pin(strip[i / 8][i % 8]);
-}
-
-template <class E>
-DELTARELAY_DEVICE void pin(OperandStrip<E>& operands) {
-  DELTARELAY_UNROLL
-  for (int i = 0; i < 4 * kTileBlocks; ++i) cuda::pin(operands[i / 4].pair[i % 4]);
-}
-
 template <bool kAdd, int kStep, class E, bool kRight>
 DELTARELAY_DEVICE void product_step(Strip& c, const OperandStrip<E>& a, Factor<E, kRight> b) {
-  start_product<std::is_same_v<E, Bfloat16>, kAdd, kStep, !kRight>(reinterpret_cast<float*>(c), a[kStep].pair,
-                                                                   b.address_over_16);
+  start_product<kIsBfloat16<E>, kAdd, kStep, !kRight>(reinterpret_cast<float*>(c), a[kStep].pair, b.address_over_16);
 }
 
 template <bool kAdd, int kStep, class E, bool kLeft, bool kRight>
 DELTARELAY_DEVICE void product_step(Strip& c, Factor<E, kLeft> a, Factor<E, kRight> b) {
-  start_product<std::is_same_v<E, Bfloat16>, kAdd, kStep, kLeft, !kRight>(reinterpret_cast<float*>(c),
-                                                                          a.address_over_16, b.address_over_16);
+  start_product<kIsBfloat16<E>, kAdd, kStep, kLeft, !kRight>(reinterpret_cast<float*>(c), a.address_over_16,
+                                                             b.address_over_16);
 }
 
 /// c += a b
@@ -62,20 +51,6 @@ DELTARELAY_DEVICE void add_product(Strip& c, const Left& a, Right b) {
 template <class Left, class Right>
 DELTARELAY_DEVICE void set_product(Strip& c, const Left& a, Right b) {
   add_product<false>(c, a, b);
-}
-
-/// Opens a group of products that read these registers, as they are now.
-template <class... Registers>
-DELTARELAY_DEVICE void begin(Registers&... registers) {
-  (pin(registers), ...);
-  begin_products();
-}
-
-/// Waits for all groups but the last `kPending`, after which these results may be read.
-template <int kPending = 0, class... Registers>
-DELTARELAY_DEVICE void finish(Registers&... registers) {
-  wait_for_product_groups<kPending>();
-  (pin(registers), ...);
 }
 
 template <class E>
