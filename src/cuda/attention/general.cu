@@ -1,7 +1,12 @@
 // Attention from sm_80 on, for every type, size and mask. Four warps hold 16 rows each, and 128 columns of each result;
 // wider results take several blocks. Head sizes are run-time loops over tiles, so each type has three kernels.
 #include "cuda/attention/fragments.cuh"
+#include "cuda/attention/mask.cuh"
+#include "cuda/attention/results.cuh"
+#include "cuda/attention/score_gradients.cuh"
+#include "cuda/attention/softmax.cuh"
 #include "cuda/device/dispatch.cuh"
+#include "cuda/device/tile.cuh"
 
 namespace deltarelay::cuda::attention::general {
 namespace {

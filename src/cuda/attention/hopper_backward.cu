@@ -5,6 +5,7 @@
 // The backward of one pass spares two of those seven products: its blocks of keys also compute their share of dQ, and
 // add all three gradients to memory, in an order that varies.
 #include "cuda/attention/pipeline.cuh"
+#include "cuda/attention/score_gradients.cuh"
 #include "cuda/attention/shares.cuh"
 
 namespace deltarelay::cuda::attention::hopper {

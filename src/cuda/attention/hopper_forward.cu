@@ -1,6 +1,7 @@
 // The forward pass on Hopper. A step starts one block's S = Q K^T together with the block before's O += P V, so that
 // the softmax runs beside that product and beside the other warpgroup's two.
 #include "cuda/attention/pipeline.cuh"
+#include "cuda/attention/softmax.cuh"
 
 namespace deltarelay::cuda::attention::hopper {
 namespace {

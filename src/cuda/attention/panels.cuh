@@ -3,9 +3,10 @@
 
 #include <utility>
 
-#include "cuda/attention/fragments.cuh"
+#include "cuda/attention/arguments.h"
 #include "cuda/attention/instructions.cuh"
 #include "cuda/device/product_groups.cuh"
+#include "cuda/device/tile.cuh"
 
 namespace deltarelay::cuda::attention::hopper {
 

@@ -6,7 +6,9 @@
 // read; `kGivesAll`, for the backward of one pass; and `kTakesTurns`.
 #pragma once
 
+#include "cuda/attention/mask.cuh"
 #include "cuda/attention/panels.cuh"
+#include "cuda/attention/results.cuh"
 #include "cuda/device/arrivals.cuh"
 #include "cuda/device/launch.cuh"
 

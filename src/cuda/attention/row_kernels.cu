@@ -1,4 +1,6 @@
 // The kernels that treat each row alone: the backward's constants and last step, and the merge of two results.
+#include "cuda/attention/fragments.cuh"
+#include "cuda/attention/results.cuh"
 #include "cuda/attention/shares.cuh"
 #include "cuda/device/dispatch.cuh"
 

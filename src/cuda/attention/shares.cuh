@@ -1,7 +1,8 @@
 // float32 sums in memory that many blocks add to, kept in the order of a warp's registers.
 #pragma once
 
-#include "cuda/attention/fragments.cuh"
+#include "cuda/attention/arguments.h"
+#include "cuda/device/tile.cuh"
 
 namespace deltarelay::cuda::attention {
 

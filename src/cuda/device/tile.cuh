@@ -165,18 +165,6 @@ DELTARELAY_DEVICE void round_strip(Operand<E> (&operands)[kBlocks], const Block 
   for_each_block<kBlocks>([&](int b) { operands[b] = round_to<E>(strip[b]); });
 }
 
-/// Whether the backward recurrence multiplies some values as a sum of two operands. Where keys span few directions,
-/// nothing forgets the others: dS' grows in them until its rounding to bfloat16 swamps Ke dS', and what a summary's dV
-/// rounds into them stays in the state for good.
-template <class E>
-inline constexpr bool kSplitsGradient = kIsBfloat16<E>;
-
-/// What rounding left out of `rounded`.
-template <class E>
-DELTARELAY_DEVICE void round_remainder(OperandStrip<E>& remainder, const Strip& strip, const OperandStrip<E>& rounded) {
-  for_each_block([&](int b) { remainder[b] = round_to<E>(strip[b] - widen(rounded[b])); });
-}
-
 /// operands = strip diag(factors)
 template <class E>
 DELTARELAY_DEVICE void round_strip(OperandStrip<E>& operands, const Strip& strip, const float* factors) {

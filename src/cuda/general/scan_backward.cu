@@ -1,4 +1,5 @@
 // The recurrence of dS, backward in time. From the identity and without dO it carries M^T, and S = sum of dV^T V.
+#include "cuda/delta_rule/split_gradient.cuh"
 #include "cuda/general/scan.cuh"
 
 namespace deltarelay::cuda::general {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/delta_rule/channel_gradients.cuh"
+#include "cuda/delta_rule/split_gradient.cuh"
 #include "cuda/hopper/backward_memory.cuh"
 
 namespace deltarelay::cuda::hopper {
