@@ -12,6 +12,10 @@ namespace deltarelay::cpu {
 namespace convolution {
 namespace {
 
+using deltarelay::convolution::document_at;
+using deltarelay::convolution::Segments;
+using deltarelay::convolution::Tiling;
+
 /// The tiles do not depend on the threads, so neither does the order of a sum.
 Tiling tiling_of(const ConvolutionProblem& problem) {
   constexpr std::int64_t kMostTasks = 2048;

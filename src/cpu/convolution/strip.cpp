@@ -7,6 +7,8 @@
 namespace deltarelay::cpu::convolution {
 namespace {
 
+using deltarelay::convolution::smaller;
+
 constexpr Row kZeros{};
 /// Rows of a strip lie too far apart for the processor's own prefetcher.
 constexpr int kPrefetchTokens = 4;
@@ -40,7 +42,6 @@ Strip::Strip(const RowKernels& kernels, const ConvolutionProblem& problem)
 }
 
 void Strip::select(std::int64_t strip) {
-  std::ranges::fill(shares_, kZeros);
   if (first_channel_ == strip * kStripChannels) return;
   first_channel_ = strip * kStripChannels;
   count_ = static_cast<int>(smaller(kStripChannels, problem_.channels - first_channel_));
@@ -240,10 +241,11 @@ void Strip::write_state_gradient(const ConvolutionBackwardParams& params, const 
   }
 }
 
-void Strip::store_shares(float* shares) const {
+void Strip::store_shares(float* shares) {
   for (int tap = 0; tap <= width_; ++tap) {
     std::copy_n(shares_[tap].at, count_, shares + tap * problem_.channels + first_channel_);
   }
+  std::ranges::fill(shares_, kZeros);
 }
 
 void Strip::sum_shares(const ConvolutionBackwardParams& params, const float* shares, std::int64_t tiles) {

@@ -1,4 +1,5 @@
-// One thread's walk along the tokens, over a strip of channels. Everything that it reuses stays in float32 in L1.
+// One thread's walk along the tokens, over a strip of channels.
+// What it reuses stays in 6W + 4 float32 rows of 1 KiB, which fit in L1 at the usual widths.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +10,8 @@
 
 namespace deltarelay::cpu::convolution {
 
-using namespace deltarelay::convolution;
+using deltarelay::convolution::Document;
+using deltarelay::convolution::Segment;
 
 class Strip {
  public:
@@ -17,7 +19,7 @@ class Strip {
   Strip(const Strip&) = delete;
   Strip& operator=(const Strip&) = delete;
 
-  /// Moves to the channels of this strip, and clears the shares of the gradients.
+  /// Moves to the channels of this strip.
   void select(std::int64_t strip);
 
   void write_outputs(const ConvolutionForwardParams& params, const Segment& segment);
@@ -27,8 +29,8 @@ class Strip {
   void write_gradients(const ConvolutionBackwardParams& params, const Segment& segment);
   void write_state_gradient(const ConvolutionBackwardParams& params, const Document& document);
 
-  /// `shares` is [W + 1, D].
-  void store_shares(float* shares) const;
+  /// Moves the shares to [W + 1, D], and starts them again from zero.
+  void store_shares(float* shares);
   /// `shares` is [tiles, W + 1, D].
   void sum_shares(const ConvolutionBackwardParams& params, const float* shares, std::int64_t tiles);
 
