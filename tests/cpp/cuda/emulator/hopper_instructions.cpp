@@ -1,5 +1,7 @@
 // The sm_90a instructions, as the PTX manual defines them. Loads poison their destination when they start and land when
-// someone waits; stores read their source when someone waits; a product fails if its operands change before that.
+// someone waits; stores read their source when someone waits; a product fails if its operands in shared memory change
+// before that. Operands in registers are read at the start: a variable that is assigned again may get other registers
+// on a GPU.
 #include "cuda/device/hopper_instructions.cuh"
 
 #include <array>
@@ -58,12 +60,6 @@ auto tile_walk(const TensorMap& map, TileCoordinates at, const void* tile, Visit
     }
     return kTileBytes;
   };
-}
-
-void check_bulk(const void* shared, const void* global, int bytes) {
-  if ((reinterpret_cast<uintptr_t>(global) | shared_address(shared) | bytes) % 16 != 0 || bytes == 0) {
-    emulator::fail("a bulk copy is misaligned or empty");
-  }
 }
 
 /// [place of the sum][row] of the operands that a warp reads from shared memory.
@@ -164,6 +160,12 @@ void add_tile_async(const TensorMap& map, TileCoordinates at, const void* tile) 
                   tile_walk(map, at, tile, [](uint16_t shared, uint16_t* global, bool bfloat16) {
                     if (global != nullptr) add_elements(global, &shared, 1, bfloat16);
                   }));
+}
+
+void check_bulk(const void* shared, const void* global, int bytes) {
+  if ((reinterpret_cast<uintptr_t>(global) | shared_address(shared) | bytes) % 16 != 0 || bytes == 0) {
+    emulator::fail("a bulk copy is misaligned or empty");
+  }
 }
 
 void load_bytes_async(void* destination, const void* source, int bytes, PhaseBarrier& barrier) {

@@ -1,9 +1,10 @@
 #include "machine.h"
 
+#include <algorithm>
 #include <array>
-#include <cstring>
 #include <deque>
 #include <memory>
+#include <span>
 #include <stdexcept>
 #include <string>
 #include <utility>
@@ -27,6 +28,9 @@ namespace deltarelay::emulator {
 namespace {
 
 constexpr int kLanes = 32;
+constexpr int kMostWarps = 32;
+constexpr int kWarpgroup = 4 * kLanes;
+constexpr std::byte kUnwritten{0xFF};
 constexpr std::size_t kStackWords = 16384;
 constexpr std::size_t kSharedBytes = 232448;
 
@@ -50,12 +54,19 @@ struct Meeting {
   std::array<void*, kLanes> records{};
 };
 
+struct Handover {
+  int signals = 0;
+  int waiters = 0;
+  int generation = 0;
+};
+
 struct Machine {
   alignas(1024) std::array<std::byte, kSharedBytes> shared{};
   Position position;
   std::vector<Fiber> fibers;
-  std::array<Meeting, 32> warps;
+  std::array<Meeting, kMostWarps> warps;
   std::array<Meeting, 16> barriers;
+  std::array<Handover, 16> handovers;
   const std::function<void()>* kernel = nullptr;
   void* scheduler = nullptr;
   std::uint64_t events = 0;
@@ -104,6 +115,7 @@ void run_block(int threads, bool last_warp_first) {
   for (int thread = 0; thread < threads; ++thread) start(machine.fibers[thread]);
   machine.warps = {};
   machine.barriers = {};
+  machine.handovers = {};
   const int warps = threads / kLanes;
   for (bool finished = false; !finished;) {
     const std::uint64_t before = machine.events;
@@ -113,6 +125,15 @@ void run_block(int threads, bool last_warp_first) {
       throw std::runtime_error("deadlock in block " + std::to_string(machine.position.block.x));
     }
   }
+  for (const Handover& handover : machine.handovers) {
+    if (handover.signals != 0) throw std::runtime_error("a signal was never waited for");
+  }
+}
+
+void arrive(Handover& handover, int& count) {
+  ++machine.events;
+  if (++count > kWarpgroup) fail("a warpgroup came to a barrier twice");
+  if (handover.signals + handover.waiters == 2 * kWarpgroup) handover = {.generation = handover.generation + 1};
 }
 
 template <class Last>
@@ -134,14 +155,23 @@ std::byte* shared_memory() { return machine.shared.data(); }
 
 void run_grid(const cuda::Grid& grid, const std::function<void()>& kernel) {
   if (grid.shared_bytes > kSharedBytes) throw std::runtime_error("too much shared memory");
+  if (grid.threads < kLanes || grid.threads > kMostWarps * kLanes || grid.threads % kLanes != 0) {
+    throw std::runtime_error("a block must be 1 to 32 whole warps, got " + std::to_string(grid.threads) + " threads");
+  }
   if (machine.fibers.size() < static_cast<std::size_t>(grid.threads)) machine.fibers.resize(grid.threads);
   machine.kernel = &kernel;
   machine.position.threads.x = grid.threads;
   machine.position.blocks.x = grid.blocks;
+  const std::span<std::byte> given = std::span(machine.shared).first(grid.shared_bytes);
+  const std::span<std::byte> beyond = std::span(machine.shared).subspan(grid.shared_bytes);
+  std::ranges::fill(beyond, kUnwritten);
   for (unsigned block = 0; block < grid.blocks; ++block) {
     machine.position.block.x = block;
-    std::memset(machine.shared.data(), 0xFF, grid.shared_bytes);
+    std::ranges::fill(given, kUnwritten);
     run_block(grid.threads, block % 2 == 1);
+  }
+  if (std::ranges::count(beyond, kUnwritten) != std::ssize(beyond)) {
+    throw std::runtime_error("a kernel wrote past its shared memory");
   }
 }
 
@@ -162,6 +192,18 @@ bool meet_barrier(int barrier, int threads, bool vote) {
   meeting.votes = meeting.votes && vote;
   meet(meeting, threads, [&] { meeting.result = std::exchange(meeting.votes, true); });
   return meeting.result;
+}
+
+void signal_handover(int barrier) {
+  Handover& handover = machine.handovers.at(barrier);
+  arrive(handover, handover.signals);
+}
+
+void await_handover(int barrier) {
+  Handover& handover = machine.handovers.at(barrier);
+  const int generation = handover.generation;
+  arrive(handover, handover.waiters);
+  wait_until([&] { return handover.generation != generation; });
 }
 
 void wait_until(const std::function<bool()>& ready) {

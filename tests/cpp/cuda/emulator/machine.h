@@ -25,6 +25,7 @@ const Position& position();
 /// Full of NaN when a block starts.
 std::byte* shared_memory();
 
+/// Throws unless a block is 1 to 32 whole warps, keeps within its shared memory, and completes every handover.
 void run_grid(const cuda::Grid& grid, const std::function<void()>& kernel);
 
 /// Ends the kernel with an exception that names the thread.
@@ -34,6 +35,9 @@ void run_grid(const cuda::Grid& grid, const std::function<void()>& kernel);
 void meet_warp(void* record, void (*combine)(void* const* records));
 /// Returns whether all voted true.
 bool meet_barrier(int barrier, int threads, bool vote);
+/// A barrier between two warpgroups, of which one only signals and the other waits.
+void signal_handover(int barrier);
+void await_handover(int barrier);
 void wait_until(const std::function<bool()>& ready);
 
 /// Asynchronous work takes effect only when it is waited for, in groups.

@@ -1,42 +1,17 @@
 // Stands in for src/cuda/attention/instructions.cuh.
 #pragma once
 
-#include <array>
-
 #include "cuda/device/hopper_instructions.cuh"
 
 namespace deltarelay::cuda::attention {
 
-/// A kernel must leave no arrival behind, so these need no reset.
-struct WarpgroupBarrier {
-  int signals = 0;
-  int waiters = 0;
-  int generation = 0;
-
-  void arrive(int& count) {
-    if (++count > 128) emulator::fail("a warpgroup came to a barrier twice");
-    if (signals + waiters == 256) *this = {.generation = generation + 1};
-    emulator::wait_until([] { return true; });
-  }
-};
-
-inline std::array<WarpgroupBarrier, 16> warpgroup_barriers;
-
-inline void signal_warpgroup(int barrier) {
-  WarpgroupBarrier& own = warpgroup_barriers.at(barrier);
-  own.arrive(own.signals);
-}
-
-inline void await_warpgroup(int barrier) {
-  WarpgroupBarrier& own = warpgroup_barriers.at(barrier);
-  const int generation = own.generation;
-  own.arrive(own.waiters);
-  emulator::wait_until([&] { return own.generation != generation; });
-}
+inline void signal_warpgroup(int barrier) { emulator::signal_handover(barrier); }
+inline void await_warpgroup(int barrier) { emulator::await_handover(barrier); }
 
 inline int draw_number(int* counter) { return (*counter)++; }
 
 inline void add_floats_async(float* destination, const float* source, int bytes) {
+  check_bulk(source, destination, bytes);
   emulator::defer(emulator::Queue::stores, [=] {
     for (int index = 0; index < bytes / 4; ++index) destination[index] += source[index];
   });
