@@ -4,19 +4,18 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "cpu/tiles.h"
 #include "deltarelay/tensor.h"
 #include "ops/delta_rule_params.h"
 #include "ops/kernels.h"
 
 namespace deltarelay::cpu {
 
-/// The side of a tile, and the tokens of a chunk.
-inline constexpr int kTile = 16;
+static_assert(tiles_for(kMaxHeadDim) <= kMaxTiles);
+
 /// The forward saves the state before each segment of a document but the first.
 inline constexpr int kSegmentChunks = 16;
 inline constexpr int kSegmentTokens = kSegmentChunks * kTile;
-
-constexpr int tiles_for(int size) { return (size + kTile - 1) / kTile; }
 
 struct Document {
   std::int64_t index = 0;

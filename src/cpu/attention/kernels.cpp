@@ -9,8 +9,8 @@
 #include "core/arena.h"
 #include "cpu/attention/tasks.h"
 #include "cpu/huge_pages.h"
-#include "cpu/tasks.h"
 #include "cpu/thread_scratch.h"
+#include "cpu/tiles.h"
 
 namespace deltarelay::cpu {
 namespace attention {

@@ -9,6 +9,7 @@ inline void merge(const AttentionMerge& params, std::int64_t first_row, int rows
   const AttentionResult* const parts[2] = {&params.first, &params.second};
   Line maxima[2] = {};
   Line shares[2] = {};
+  static_assert(tiles_for(kMaxAttentionDim) <= kMaxTiles);
   Tile tiles[2][kMaxTiles];
   const int columns = tiles_for(static_cast<int>(params.first.output.shape[2]));
   const Matrix outputs[2] = {{tiles[0], 1, columns}, {tiles[1], 1, columns}};

@@ -32,15 +32,11 @@ void narrow_to(Element* destination, const Row& row, int count) {
 }
 
 void widen(Row& row, const void* source, DType dtype, int count) {
-  if (dtype == DType::float32) return widen_from(row, static_cast<const float*>(source), count);
-  if (dtype == DType::bfloat16) return widen_from(row, static_cast<const BFloat16*>(source), count);
-  widen_from(row, static_cast<const Float16*>(source), count);
+  with_element_type(dtype, source, [&](const auto* elements) { widen_from(row, elements, count); });
 }
 
 void narrow(void* destination, DType dtype, const Row& row, int count) {
-  if (dtype == DType::float32) return narrow_to(static_cast<float*>(destination), row, count);
-  if (dtype == DType::bfloat16) return narrow_to(static_cast<BFloat16*>(destination), row, count);
-  narrow_to(static_cast<Float16*>(destination), row, count);
+  with_element_type(dtype, destination, [&](auto* elements) { narrow_to(elements, row, count); });
 }
 
 /// The even (Half = 0) or odd lanes of two vectors.
@@ -83,15 +79,11 @@ void narrow_quads_to(Element* destination, const Row* const* rows, int count) {
 }
 
 void widen_quads(Row* rows, const void* source, DType dtype, int count) {
-  if (dtype == DType::float32) return widen_quads_from(rows, static_cast<const float*>(source), count);
-  if (dtype == DType::bfloat16) return widen_quads_from(rows, static_cast<const BFloat16*>(source), count);
-  widen_quads_from(rows, static_cast<const Float16*>(source), count);
+  with_element_type(dtype, source, [&](const auto* elements) { widen_quads_from(rows, elements, count); });
 }
 
 void narrow_quads(void* destination, DType dtype, const Row* const* rows, int count) {
-  if (dtype == DType::float32) return narrow_quads_to(static_cast<float*>(destination), rows, count);
-  if (dtype == DType::bfloat16) return narrow_quads_to(static_cast<BFloat16*>(destination), rows, count);
-  narrow_quads_to(static_cast<Float16*>(destination), rows, count);
+  with_element_type(dtype, destination, [&](auto* elements) { narrow_quads_to(elements, rows, count); });
 }
 
 void weighted_sum(Row& result, const Row& start, const Row* weights, Row* const* rows, int terms, int count) {

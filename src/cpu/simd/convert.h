@@ -3,13 +3,28 @@
 
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #include "cpu/simd/vector.h"
+#include "deltarelay/tensor.h"
 
 namespace deltarelay::cpu::DELTARELAY_TARGET {
 
 enum class BFloat16 : std::uint16_t {};
 enum class Float16 : std::uint16_t {};
+
+/// Calls `visit` with `data` as a pointer to elements of that type, which are const if `data` is.
+template <class Data, class Visit>
+DELTARELAY_INLINE void with_element_type(DType dtype, Data* data, Visit visit) {
+  constexpr bool kConst = std::is_const_v<Data>;
+  if (dtype == DType::float32) {
+    visit(reinterpret_cast<std::conditional_t<kConst, const float, float>*>(data));
+  } else if (dtype == DType::bfloat16) {
+    visit(reinterpret_cast<std::conditional_t<kConst, const BFloat16, BFloat16>*>(data));
+  } else {
+    visit(reinterpret_cast<std::conditional_t<kConst, const Float16, Float16>*>(data));
+  }
+}
 
 using HalfWords = std::uint16_t __attribute__((vector_size(2 * kLanes)));
 

@@ -6,11 +6,9 @@
 
 #include "core/arena.h"
 #include "cpu/simd/vector.h"
-#include "cpu/tasks.h"
+#include "cpu/tiles.h"
 
 namespace deltarelay::cpu::DELTARELAY_TARGET {
-
-inline constexpr int kMaxTiles = tiles_for(kMaxHeadDim);
 
 /// One row of a tile, or one number for each token of a chunk.
 struct alignas(64) Line {

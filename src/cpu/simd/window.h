@@ -54,18 +54,6 @@ struct Window {
   }
 };
 
-/// Calls `visit` with the window's data as a pointer to its type.
-template <class Visit>
-DELTARELAY_INLINE void with_elements(const Window& window, Visit visit) {
-  if (window.dtype == DType::float32) {
-    visit(reinterpret_cast<float*>(window.data));
-  } else if (window.dtype == DType::bfloat16) {
-    visit(reinterpret_cast<BFloat16*>(window.data));
-  } else {
-    visit(reinterpret_cast<Float16*>(window.data));
-  }
-}
-
 template <class To, class From>
 DELTARELAY_INLINE void convert_line(To* destination, const From* source, float factor) {
   DELTARELAY_UNROLL
@@ -96,14 +84,14 @@ __attribute__((noinline)) void scatter_line(Element* destination, std::int64_t s
 /// The first 16 columns of the window's first row.
 inline Line load_line(const Window& window) {
   Line line;
-  with_elements(window, [&](const auto* data) {
+  with_element_type(window.dtype, window.data, [&](const auto* data) {
     gather_line(line.at, data, window.column_stride, clamp_to(window.columns, kTile), 1.0F);
   });
   return line;
 }
 
 inline void store_line(const Window& window, const Line& line) {
-  with_elements(window, [&](auto* data) {
+  with_element_type(window.dtype, window.data, [&](auto* data) {
     scatter_line(data, window.column_stride, clamp_to(window.columns, kTile), line.at, 1.0F);
   });
 }
@@ -121,7 +109,7 @@ __attribute__((noinline)) inline void load_matrix(Matrix matrix, Window window, 
   }
   if (window.rows < matrix.rows * kTile || tiles_for(window.columns) < matrix.columns) clear(matrix);
   const int dense_tiles = window.column_stride == 1 ? window.columns / kTile : 0;
-  with_elements(window, [=](const auto* data) {
+  with_element_type(window.dtype, window.data, [=](const auto* data) {
     for (int row = 0; row < window.rows; ++row) {
       const auto* source = data + row * window.row_stride;
       const auto line = [=](int tile) { return matrix.tile(row / kTile, tile).at[row % kTile]; };
@@ -147,7 +135,7 @@ __attribute__((noinline)) inline void store_matrix(Window window, Matrix matrix,
     return;
   }
   const int dense_tiles = window.column_stride == 1 ? window.columns / kTile : 0;
-  with_elements(window, [=](auto* data) {
+  with_element_type(window.dtype, window.data, [=](auto* data) {
     for (int row = 0; row < window.rows; ++row) {
       auto* destination = data + row * window.row_stride;
       const auto line = [=](int tile) { return matrix.tile(row / kTile, tile).at[row % kTile]; };

@@ -4,7 +4,7 @@
 #include "cpu/delta_rule/backward.h"
 #include "cpu/delta_rule/forward.h"
 #include "cpu/delta_rule/summaries.h"
-#include "cpu/simd/affine.h"
+#include "cpu/targets/affine.h"
 #include "cpu/tasks.h"
 
 namespace deltarelay::cpu::DELTARELAY_TARGET {
