@@ -15,7 +15,7 @@ DELTARELAY_INLINE Vector polynomial(const float (&coefficients)[6], Vector x) {
   return multiply_add(multiply_add(high, x * x, middle), x * x, low);
 }
 
-/// Exactly 1 at 0, and exactly 0 from -87 down to -inf.
+/// Exactly 1 at 0, and exactly 0 below -87. Above 88 it stays at exp(88).
 DELTARELAY_INLINE Vector exponential(Vector x) {
   constexpr float kRounder = 0x1.8p23F;  // Adding it leaves the nearest integer in the low bits.
   constexpr float kLog2High = 0x1.62e4p-1F;

@@ -1,5 +1,6 @@
 // The vector type of the instruction set that this translation unit is compiled for.
-// Everything in simd/ and delta_rule/ lives in that set's namespace, so the linker never mixes two sets.
+// Code that uses it is compiled once for each set and lives in that set's namespace, so the linker never mixes two
+// sets. The files in targets/ name the set for the delta rule. CMake does for attention, decoding and the convolution.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +13,7 @@
 #endif
 
 #if !defined(DELTARELAY_TARGET) || !defined(DELTARELAY_LANES)
-#error "Include this header from a file in src/cpu/targets"
+#error "Define DELTARELAY_TARGET and DELTARELAY_LANES, as src/cpu/targets and deltarelay_add_to_cpu_targets do"
 #endif
 
 #define DELTARELAY_INLINE inline __attribute__((always_inline))

@@ -96,7 +96,7 @@ DELTARELAY_DEVICE E from_float(float x) {
 /// `element_bytes` of the three float types, without its branches.
 DELTARELAY_DEVICE int float_bytes(DType dtype) { return dtype == DType::float32 ? 4 : 2; }
 
-/// In one instruction.
+/// The address `row` strides after `first`. The stride has 32 bits, which makes that one multiply-add.
 template <class T>
 DELTARELAY_DEVICE T* row_at(T* first, uint32_t row, uint32_t stride_bytes) {
   using Byte = std::conditional_t<std::is_const_v<T>, const char, char>;
