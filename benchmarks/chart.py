@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import argparse
 import json
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-COLOURS = {"fla": "#c9a227", "flash_qla": "#b5563c", "deltarelay": "#1f6fb2", "floor": "#9a9a9a"}
+OWN_COLOURS = {"deltarelay": "#1f6fb2", "floor": "#9a9a9a"}
+PEER_COLOURS = ("#c9a227", "#b5563c", "#5a9a48", "#8a62a8", "#3aa6a0")
 PANELS = {"forward_ms": "Forward", "both_ms": "Forward + backward"}
-LABEL_WIDTH, PANEL_WIDTH, BAR, GROUP, TOP = 110, 340, 12, 60, 52
+LABEL_WIDTH, PANEL_WIDTH, BAR, TOP = 110, 340, 12, 52
 
 
 def text(x: float, y: float, content: str) -> str:
     return f'<text x="{x:.0f}" y="{y:.0f}">{content}</text>'
 
 
-def bar(x: float, y: float, width: float, implementation: str) -> str:
-    return f'<rect x="{x:.0f}" y="{y:.0f}" width="{width:.1f}" height="{BAR - 1}" fill="{COLOURS[implementation]}"/>'
+def bar(x: float, y: float, width: float, colour: str) -> str:
+    return f'<rect x="{x:.0f}" y="{y:.0f}" width="{width:.1f}" height="{BAR - 1}" fill="{colour}"/>'
 
 
 def draw(rows: list[dict[str, Any]]) -> str:
@@ -25,26 +27,31 @@ def draw(rows: list[dict[str, Any]]) -> str:
         row
         for row in rows
         if (row.get("regime"), row.get("dtype")) == ("typical", "bfloat16")
-        and row["implementation"] in COLOURS
-        and not row["error"]
+        and not row["implementation"].startswith("deltarelay ")
+        and row["forward_ms"] is not None
     ]
     if not rows:
         raise SystemExit("the results must time GDN or KDA on typical inputs in bfloat16")
-    drawn = [name for name in COLOURS if any(row["implementation"] == name for row in rows)]
+    names = dict.fromkeys(row["implementation"] for row in rows)
+    colours = dict(zip((name for name in names if name not in OWN_COLOURS), cycle(PEER_COLOURS)))
+    colours |= {name: colour for name, colour in OWN_COLOURS.items() if name in names}
+    drawn, group = list(colours), BAR * (len(colours) + 1)
     shapes = list(dict.fromkeys(row["shape"] for row in rows))
-    parts = [text(4, TOP + GROUP * index + 2 * BAR - 2, shape) for index, shape in enumerate(shapes)]
-    for index, implementation in enumerate(drawn):
+    parts = [text(4, TOP + group * (index + 0.5) - 2, shape) for index, shape in enumerate(shapes)]
+    for index, (implementation, colour) in enumerate(colours.items()):
         left = LABEL_WIDTH + 100 * index
-        parts += [bar(left, 6, BAR, implementation), text(left + BAR + 4, 15, implementation)]
+        parts += [bar(left, 6, BAR, colour), text(left + BAR + 4, 15, implementation)]
     for index, (key, title) in enumerate(PANELS.items()):
         left = LABEL_WIDTH + PANEL_WIDTH * index
-        pixels_per_ms = (PANEL_WIDTH - 50) / max(row[key] for row in rows)
+        timed = [row for row in rows if row[key] is not None]
         parts.append(text(left, TOP - 10, f"{title}, milliseconds"))
-        for row in rows:
-            top = TOP + GROUP * shapes.index(row["shape"]) + BAR * drawn.index(row["implementation"])
-            width = row[key] * pixels_per_ms
-            parts += [bar(left, top, width, row["implementation"]), text(left + width + 4, top + 9, f"{row[key]:.2f}")]
-    size = f'width="{LABEL_WIDTH + PANEL_WIDTH * len(PANELS)}" height="{TOP + GROUP * len(shapes)}"'
+        for row in timed:
+            top = TOP + group * shapes.index(row["shape"]) + BAR * drawn.index(row["implementation"])
+            width = (PANEL_WIDTH - 50) * row[key] / max(other[key] for other in timed)
+            parts.append(bar(left, top, width, colours[row["implementation"]]))
+            parts.append(text(left + width + 4, top + 9, f"{row[key]:.2f}"))
+    width = LABEL_WIDTH + max(PANEL_WIDTH * len(PANELS), 100 * len(drawn))
+    size = f'width="{width}" height="{TOP + group * len(shapes)}"'
     start = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="11">'
     return "\n".join([start, f'<rect {size} fill="white"/>', *parts, "</svg>\n"])
 
