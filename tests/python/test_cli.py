@@ -1,8 +1,10 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 import deltarelay
 import oracle
@@ -100,3 +102,70 @@ def test_the_transformers_peer_computes_the_same_thing(rule):
     inputs = [tensor.float() for tensor in make_inputs(shape, key_dim=16, value_dim=16)]
     theirs, ours = implementations.transformers(shape)(*inputs), implementations.ours(shape, "cpu")(*inputs)
     assert oracle.relative_error(theirs, ours) < 2e-5
+
+
+@pytest.fixture
+def cudnn(monkeypatch):
+    """A stand-in for `cudnn.linear_attention` with the limits of its Hopper engines."""
+
+    def engine(op, normalises):
+        def call(q, k, v, g, beta, cu_seqlens, *, use_qk_l2norm_in_kernel):
+            assert (q.shape, k.shape, beta.dtype) == (v.shape, v.shape, torch.float32)
+            assert not use_qk_l2norm_in_kernel or (normalises and not q.requires_grad)
+            inputs = (x[None] for x in (q, k, v, g, beta))
+            return op(*inputs, cu_seqlens=cu_seqlens, use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel)[0][0], None
+
+        return call
+
+    module = SimpleNamespace(
+        gated_delta_net=engine(deltarelay.chunk_gated_delta_rule, normalises=False),
+        kimi_delta_attention=engine(deltarelay.chunk_kda, normalises=True),
+    )
+    monkeypatch.setitem(sys.modules, "cudnn.linear_attention", module)
+    monkeypatch.setattr(implementations, "_fused_unit_rows", lambda: implementations._unit_rows)
+    monkeypatch.setattr(command, "_version", lambda peer: "stand-in")
+    monkeypatch.setitem(command.SHAPES, "gdn-cpu", Shape("gdn", (500, 100), 1, 1))
+    return module
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+def test_the_cudnn_peer_computes_the_same_thing(rule, gradients, cudnn):
+    shape = Shape(rule, (70, 30), 2, 4 if rule == "gdn" else 2)
+    q, k, *others = make_inputs(shape, key_dim=16, value_dim=16, dtype=torch.float32)
+    inputs = [tensor.requires_grad_(gradients) for tensor in (3 * q, 2 * k, *others)]
+    results = []
+    for prepare in (implementations.cudnn, implementations.ours):
+        output = prepare(shape, "cpu")(*inputs)
+        results.append([output, *(torch.autograd.grad(output.square().sum(), inputs) if gradients else ())])
+    for theirs, ours in zip(*results, strict=True):
+        assert oracle.relative_error(theirs, ours) < 2e-5
+
+
+def test_bench_saves_each_row_and_keeps_the_forward_of_a_refused_backward(cudnn, tmp_path):
+    path = tmp_path / "results.json"
+    saved = []
+
+    def forward_only(q, k, v, *others, **options):
+        saved[:] = [row["implementation"] for row in json.loads(path.read_text())["rows"]]
+        if q.requires_grad:
+            raise NotImplementedError("no backward")
+        return v, None
+
+    cudnn.gated_delta_net = forward_only
+    options = f"--device cpu --shapes gdn-cpu --dtypes bfloat16 --peers cudnn --repeats 1 --json {path}"
+    assert main(["bench", *options.split()]) == 0
+    _, row, _ = json.loads(path.read_text())["rows"]
+    assert saved == ["deltarelay"]
+    assert row["forward_ms"] > 0
+    assert (row["both_ms"], row["error"]) == (None, "NotImplementedError: no backward")
+
+
+def test_each_shape_makes_triton_tune_again(monkeypatch):
+    triton = pytest.importorskip("triton")
+    from deltarelay._bench import fla_tuning
+
+    monkeypatch.setenv("FLA_CACHE_RESULTS", "1")
+    tuner = triton.runtime.Autotuner(lambda: None, [], [], [], None, None)
+    tuner.cache["another shape"] = triton.Config({})
+    fla_tuning.forget()
+    assert not tuner.cache

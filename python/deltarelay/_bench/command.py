@@ -13,7 +13,7 @@ from dataclasses import asdict
 from importlib import metadata
 from importlib.util import find_spec
 from itertools import product
-from typing import Any
+from typing import Any, TextIO
 
 import torch
 
@@ -109,13 +109,16 @@ def _contenders(arguments: argparse.Namespace, name: str, regime: str) -> Iterat
             lambda shape: implementations.ours_as_rank(shape, device, rank, ranks, arguments.method, allow_fade=fade),
         )
     if "fla" in arguments.peers:
-        if arguments.fla_replay:
-            from .fla_tuning import pin  # It needs Triton.
+        from . import fla_tuning  # It needs Triton.
 
-            pin(name)
+        fla_tuning.forget()
+        if arguments.fla_replay:
+            fla_tuning.pin(name)
         yield "fla", lambda shape: implementations.fla(shape, device, regime, arguments.fla_skip_triton_check)
     if "flash_qla" in arguments.peers and SHAPES[name].rule == "gdn":
         yield "flash_qla", lambda shape: implementations.flash_qla(shape, device)
+    if "cudnn" in arguments.peers:
+        yield "cudnn", lambda shape: implementations.cudnn(shape, device)
     if "transformers" in arguments.peers:
         yield "transformers", implementations.transformers
 
@@ -140,7 +143,9 @@ def _measure(row: Row, prepare: Prepare, shape: Shape, inputs: list[torch.Tensor
     row.short_forward_ms, row.short_both_ms = timer.wall(forward), timer.wall(both)
 
 
-def _rows(arguments: argparse.Namespace, timer: Timer, floor: Floor, name: str, regime: str, dtype: str) -> list[Row]:
+def _rows(
+    arguments: argparse.Namespace, timer: Timer, floor: Floor, name: str, regime: str, dtype: str
+) -> Iterator[Row]:
     inputs = list(make_inputs(SHAPES[name], regime, dtype=getattr(torch, dtype), device=arguments.device))
     rows = []
     for label, prepare in _contenders(arguments, name, regime):
@@ -151,9 +156,10 @@ def _rows(arguments: argparse.Namespace, timer: Timer, floor: Floor, name: str, 
         except Exception as error:  # One failure should not cost the other measurements.
             rows[-1].error = report.one_line(error)
         print(report.line(rows[-1], rows[0]), flush=True)
+        yield rows[-1]
     rows.append(Row(name, regime, dtype, "floor", *floor.times(inputs)))
     print(report.line(rows[-1], rows[0]), flush=True)
-    return rows
+    yield rows[-1]
 
 
 def _precompile(arguments: argparse.Namespace) -> None:
@@ -182,6 +188,14 @@ def _setting(arguments: argparse.Namespace, floor: Floor) -> dict[str, Any]:
     if floor.flop_per_ms is not None:
         setting["matmul_gflop_per_s"] = round(floor.flop_per_ms / 1e6)
     return setting
+
+
+def _write(file: TextIO, setting: dict[str, Any], rows: list[Any]) -> None:
+    """Rows are only added, so each version covers the one before."""
+    if file.seekable():
+        file.seek(0)
+    file.write(json.dumps({"setting": setting, "rows": [asdict(row) for row in rows]}, indent=1))
+    file.flush()
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -223,8 +237,11 @@ def run(arguments: argparse.Namespace) -> int:
                 return 0
             print(f"Times are in milliseconds; 'both' is forward + backward.\n\n{report.header()}", flush=True)
             for name, regime, dtype in product(arguments.shapes, arguments.regimes, arguments.dtypes):
-                rows += _rows(arguments, timer, floor, name, regime, dtype)
+                for measured in _rows(arguments, timer, floor, name, regime, dtype):
+                    rows.append(measured)
+                    if file is not None and file.seekable():  # A peer may hang or end the process.
+                        _write(file, setting, rows)
         finally:
             if file is not None:
-                json.dump({"setting": setting, "rows": [asdict(row) for row in rows]}, file, indent=1)
+                _write(file, setting, rows)
     return int(any(isinstance(row, Row) and row.error and row.implementation.startswith("deltarelay") for row in rows))

@@ -1,11 +1,8 @@
-"""Skips FLA's autotuning, which takes minutes per shape, by replaying its winners on an H100.
-
-Call `pin(shape_name)` before importing `fla`, and again before each shape of `GPU_SHAPES`.
-A kernel with no recorded winner (another FLA release) is tuned as usual.
-"""
+"""Steers FLA's autotuning. Call these before importing `fla`, and again before each shape."""
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 from pathlib import Path
@@ -17,8 +14,16 @@ _WINNERS = json.loads(Path(__file__).with_name("fla_h100.json").read_text())
 _all_candidates = Autotuner.prune_configs
 
 
-def pin(shape_name: str) -> None:
+def forget() -> None:
+    """FLA's tuning ignores the lengths, so a shape would inherit the winners of another, or of a 512-token call."""
     os.environ["FLA_CACHE_RESULTS"] = "0"
+    for tuner in gc.get_objects():
+        if issubclass(type(tuner), Autotuner):
+            tuner.cache.clear()
+
+
+def pin(shape_name: str) -> None:
+    """Tries only the winners recorded on an H100. A kernel with none (another FLA release) is tuned as usual."""
     winners = _WINNERS.get(shape_name, {})
 
     def candidates(tuner: Any, kwargs: dict[str, object]) -> list[object]:

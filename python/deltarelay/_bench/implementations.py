@@ -6,7 +6,7 @@ import importlib
 import inspect
 import os
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any
 
@@ -21,7 +21,12 @@ from .workloads import Shape
 
 Operation = Callable[..., Tensor]
 
-PEER_DISTRIBUTIONS = {"fla": "fla-core", "flash_qla": "flash-qla", "transformers": "transformers"}
+PEER_DISTRIBUTIONS = {
+    "fla": "fla-core",
+    "flash_qla": "flash-qla",
+    "cudnn": "nvidia-cudnn-frontend",
+    "transformers": "transformers",
+}
 
 
 def _packed(op: Callable[..., Any], shape: Shape, device: str, **options: Any) -> Operation:
@@ -74,6 +79,38 @@ def fla(shape: Shape, device: str, regime: str, skip_triton_check: bool) -> Oper
 
 def flash_qla(shape: Shape, device: str) -> Operation:
     return _packed(importlib.import_module("flash_qla").chunk_gated_delta_rule, shape, device)
+
+
+def _unit_rows(q: Tensor, k: Tensor, copies: int) -> list[Tensor]:
+    """[rows, K] -> [rows, copies, K]."""
+    units = (x * (x.float().square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
+    return [unit.to(q.dtype)[:, None].repeat(1, copies, 1) for unit in units]
+
+
+@cache
+def _fused_unit_rows() -> Callable[..., list[Tensor]]:
+    return torch.compile(_unit_rows, dynamic=False)
+
+
+def cudnn(shape: Shape, device: str) -> Operation:
+    """Its Hopper engines want float32 beta and equal head counts, and only KDA's forward normalises q and k."""
+    module = importlib.import_module("cudnn.linear_attention")
+    op = module.kimi_delta_attention if shape.rule == "kda" else module.gated_delta_net
+    cu_seqlens = torch.tensor(shape.cu_seqlens, dtype=torch.int32, device=device)
+    group = shape.value_heads // shape.key_heads
+
+    def operation(*inputs: Tensor) -> Tensor:
+        q, k, v, g, beta = (x.squeeze(0) for x in inputs)  # The gradient of x[0] would be a copy.
+        in_kernel = shape.rule == "kda" and not q.requires_grad
+        if not in_kernel:
+            q, k = q.flatten(0, 1), k.flatten(0, 1)
+            for rows in (q, k):
+                torch._dynamo.mark_dynamic(rows, 0)
+            q, k = (x.view(len(v), shape.value_heads, -1) for x in _fused_unit_rows()(q, k, group))
+        output: Tensor = op(q, k, v, g, beta.float(), cu_seqlens, use_qk_l2norm_in_kernel=in_kernel)[0]
+        return output.unsqueeze(0)
+
+    return operation
 
 
 def transformers(shape: Shape) -> Operation:
