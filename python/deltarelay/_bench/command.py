@@ -111,6 +111,7 @@ def _contenders(arguments: argparse.Namespace, name: str, regime: str) -> Iterat
     if "fla" in arguments.peers:
         from . import fla_tuning  # It needs Triton.
 
+        fla_tuning.keep_assembler()
         fla_tuning.forget()
         if arguments.fla_replay:
             fla_tuning.pin(name)

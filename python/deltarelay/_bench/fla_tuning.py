@@ -8,10 +8,17 @@ import os
 from pathlib import Path
 from typing import Any
 
+import triton
 from triton.runtime.autotuner import Autotuner
 
 _WINNERS = json.loads(Path(__file__).with_name("fla_h100.json").read_text())
 _all_candidates = Autotuner.prune_configs
+
+
+def keep_assembler() -> None:
+    """Another peer's `torch.compile` would switch Triton to PyTorch's ptxas, and so past everything compiled before."""
+    if hasattr(triton, "knobs"):
+        os.environ.setdefault("TRITON_PTXAS_PATH", triton.knobs.nvidia.ptxas.path)
 
 
 def forget() -> None:
