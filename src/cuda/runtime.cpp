@@ -123,9 +123,15 @@ void launch_kernel(const void* kernel, const Grid& grid, const void* arguments, 
   }
   if (grid.shared_bytes > kDefaultSharedBytes) allow_shared_memory(kernel, grid.shared_bytes);
   void* pointer = const_cast<void*>(arguments);
-  check(cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(grid.blocks)), dim3(grid.threads), &pointer,
-                         grid.shared_bytes, static_cast<cudaStream_t>(stream)),
-        "launch a kernel");
+  cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{.gridDim = dim3(static_cast<unsigned>(grid.blocks)),
+                                  .blockDim = dim3(grid.threads),
+                                  .dynamicSmemBytes = grid.shared_bytes,
+                                  .stream = static_cast<cudaStream_t>(stream),
+                                  .attrs = &overlap,
+                                  .numAttrs = grid.overlaps ? 1U : 0U};
+  check(cudaLaunchKernelExC(&config, kernel, &pointer), "launch a kernel");
 }
 
 void fill_zero(void* destination, std::size_t bytes, void* stream) {

@@ -24,6 +24,9 @@ struct Grid {
   std::int64_t blocks = 0;
   int threads = 0;
   std::size_t shared_bytes = 0;
+  /// Whether it may start while the kernel before still runs. Only from Hopper on. It must then
+  /// `wait_for_previous_kernel`.
+  bool overlaps = false;
 };
 
 /// `kernel` takes one argument, the struct at `arguments`. An empty grid does nothing.

@@ -14,13 +14,14 @@ ROUNDED_STATE = pytest.mark.xfail(
 )
 
 
-def test_a_graph_replays_with_new_boundaries(rule):
+@pytest.mark.parametrize("tokens", [64, 2048], ids=["one range", "several"])
+def test_a_graph_replays_with_new_boundaries(rule, tokens):
     """Capture also fails if a call waits for the device, or launches on a stream other than the current one."""
-    case = make_case("cuda", rule, [64, 64])
-    case.options["cu_seqlens"] = boundaries = torch.tensor([0, 64, 128], device="cuda")
+    case = make_case("cuda", rule, [tokens, tokens])
+    case.options["cu_seqlens"] = boundaries = torch.tensor([0, tokens, 2 * tokens], device="cuda")
 
     def capture_and_replay():
-        boundaries[1] = 64
+        boundaries[1] = tokens
         actual(case)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):

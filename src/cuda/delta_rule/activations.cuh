@@ -89,13 +89,11 @@ DELTARELAY_DEVICE float norm_factor(const Problem& problem, float squares) {
   return problem.normalize_qk ? rsqrt_approx(squares + kNormEpsilon) : 1;
 }
 
-/// The bits of a token's scalar, or zero past the end of the chunk.
-DELTARELAY_DEVICE uint32_t token_bits(const TokenTensor& tensor, const Chunk& chunk, int head, int row) {
-  return row < chunk.length ? load_bits(tensor.data, tensor.dtype, offset_of(tensor, chunk, head, row)) : 0;
-}
-
+/// A token's scalar, or zero past the end of the chunk.
 DELTARELAY_DEVICE float token_value(const TokenTensor& tensor, const Chunk& chunk, int head, int row) {
-  return widen_bits(token_bits(tensor, chunk, head, row), tensor.dtype);
+  const uint32_t bits =
+      row < chunk.length ? load_bits(tensor.data, tensor.dtype, offset_of(tensor, chunk, head, row)) : 0;
+  return widen_bits(bits, tensor.dtype);
 }
 
 /// A warp's inclusive sums over 64 values, lane l holding 2l and 2l + 1.

@@ -54,31 +54,33 @@ Problem device_problem(const DeltaRuleProblem& problem) {
                      std::to_string(tokens) + " tokens in " + std::to_string(problem.documents) + " documents");
   }
   const TensorView& bounds = problem.cu_seqlens;
-  return {.schedule = {.bounds = bounds.present() ? bounds.data : nullptr,
-                       .bounds_stride = bounds.strides[0],
-                       .wide_bounds = bounds.dtype == DType::int64,
-                       .documents = static_cast<int>(problem.documents),
-                       .row_tokens = static_cast<int>(problem.tokens),
-                       .slots = static_cast<int>(tokens / kChunk + problem.documents),
-                       .uncut = problem.batch_invariant},
-          .q = token_tensor(problem.q),
-          .k = token_tensor(problem.k),
-          .v = token_tensor(problem.v),
-          .g = token_tensor(problem.g),
-          .beta = token_tensor(problem.beta),
-          .a_log = head_tensor(problem.a_log),
-          .dt_bias = head_tensor(problem.dt_bias),
-          .value_heads = problem.value_heads,
-          .group = problem.key_heads == 0 ? 1 : problem.value_heads / problem.key_heads,
-          .key_dim = problem.key_dim,
-          .value_dim = problem.value_dim,
-          .tokens = static_cast<int>(tokens),
-          .scale = problem.scale,
-          .lower_bound = problem.lower_bound,
-          .beta_sigmoid_scale = problem.beta_sigmoid_scale,
-          .gate = problem.gate,
-          .normalize_qk = problem.normalize_qk,
-          .decay_per_channel = problem.decay_per_channel};
+  Problem result{.schedule = {.bounds = bounds.present() ? bounds.data : nullptr,
+                              .bounds_stride = bounds.strides[0],
+                              .wide_bounds = bounds.dtype == DType::int64,
+                              .documents = static_cast<int>(problem.documents),
+                              .row_tokens = static_cast<int>(problem.tokens),
+                              .slots = static_cast<int>(tokens / kChunk + problem.documents),
+                              .uncut = problem.batch_invariant},
+                 .q = token_tensor(problem.q),
+                 .k = token_tensor(problem.k),
+                 .v = token_tensor(problem.v),
+                 .g = token_tensor(problem.g),
+                 .beta = token_tensor(problem.beta),
+                 .a_log = head_tensor(problem.a_log),
+                 .dt_bias = head_tensor(problem.dt_bias),
+                 .value_heads = problem.value_heads,
+                 .group = problem.key_heads == 0 ? 1 : problem.value_heads / problem.key_heads,
+                 .key_dim = problem.key_dim,
+                 .value_dim = problem.value_dim,
+                 .tokens = static_cast<int>(tokens),
+                 .scale = problem.scale,
+                 .lower_bound = problem.lower_bound,
+                 .beta_sigmoid_scale = problem.beta_sigmoid_scale,
+                 .gate = problem.gate,
+                 .normalize_qk = problem.normalize_qk,
+                 .decay_per_channel = problem.decay_per_channel};
+  result.schedule.set_ranges(1);
+  return result;
 }
 
 }  // namespace deltarelay::cuda

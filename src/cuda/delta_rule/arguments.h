@@ -54,10 +54,15 @@ struct Schedule {
   int documents = 0;
   int row_tokens = 0;  ///< T
   int slots = 0;
-  int ranges = 1;
+  int ranges = 1;                 ///< Only `set_ranges` writes this and the next.
+  std::uint64_t range_slots = 0;  ///< slots / ranges, rounded up to 32 bits after the point.
   /// Whether each document belongs, whole, to the range of its first slot. Its bits then depend on nothing else.
   bool uncut = false;
 
+  void set_ranges(int count) {
+    ranges = count;
+    range_slots = ((static_cast<std::uint64_t>(slots) << 32) + count - 1) / count;
+  }
   [[nodiscard]] bool cuts_documents() const { return ranges > 1 && !uncut; }
 };
 
@@ -100,6 +105,7 @@ enum class Fade : std::uint8_t { none, half, whole };
 struct Summaries {
   Flow flow = Flow::forward;
   float fade_threshold = 0;
+  int parts = 1;  ///< How many of their ranges make one of the scan's.
   /// Whether whole documents are asked for, or only what flows from one range into the next.
   bool whole_documents = false;
   /// If not negative, the only whole document that is asked for. It has tokens.
@@ -110,6 +116,11 @@ struct Summaries {
   StateTensor offset;
   StateTensor transition;
   Fade* fades = nullptr;  ///< [index, HV, kFadeFlags], for each 64 rows of the transition.
+
+  /// How many of the scan's ranges need a summary, given the schedule of the parts. Nothing flows on from the last.
+  [[nodiscard]] constexpr int needed_ranges(const Schedule& schedule) const {
+    return schedule.ranges / parts - (whole_documents ? 0 : 1);
+  }
 };
 
 inline constexpr int kFadeFlags = kMaxHeadDim / 64;

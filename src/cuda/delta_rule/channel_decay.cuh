@@ -195,24 +195,4 @@ class ChannelDecayProducts {
   Strip query_key_ = {};
 };
 
-/// Rows 16 `block` on of -A and P, from the products of q and k as they came. `columns(b)` is all that multiplies block
-/// b of both, beside the factors of their rows.
-template <class Columns>
-DELTARELAY_DEVICE void scale_and_mask(Strip& key_key, Strip& query_key, int block, const RowValues& query_factors,
-                                      const RowValues& key_factors, Columns columns) {
-  for_each_block([&](int b) {
-    if (b > block) {
-      key_key[b] = {};
-      query_key[b] = {};
-      return;
-    }
-    const Block factors = columns(b);
-    key_key[b] = key_key[b] * factors * RowValues{-key_factors[0], -key_factors[1]};
-    query_key[b] = query_key[b] * factors * query_factors;
-    if (b < block) return;
-    key_key[b] = make_block([&](int e) { return is_before_diagonal(e) ? key_key[b][e] : 0.0F; });
-    query_key[b] = make_block([&](int e) { return is_before_diagonal(e, 1) ? query_key[b][e] : 0.0F; });
-  });
-}
-
 }  // namespace deltarelay::cuda

@@ -13,7 +13,8 @@ struct alignas(16) InversionScratch {
 
   Square squares[kTileBlocks * (kTileBlocks + 1) / 2];
 
-  DELTARELAY_DEVICE Square& at(int row, int column) { return squares[row * (row + 1) / 2 + column]; }
+  DELTARELAY_DEVICE static int index_of(int row, int column) { return (row * (row + 1) >> 1) + column; }
+  DELTARELAY_DEVICE Square& at(int row, int column) { return squares[index_of(row, column)]; }
 
   DELTARELAY_DEVICE static void store(Square& square, const Block& block) {
     DELTARELAY_UNROLL
@@ -30,26 +31,30 @@ struct alignas(16) InversionScratch {
     DELTARELAY_UNROLL
     for (int e = 0; e < 8; ++e) square[block_column(e)][place_of(block_row(0)) + 8 * row_half(e)] = block[e];
   }
-  /// Takes block (`row`, `column`) of -A.
-  DELTARELAY_DEVICE void put(int row, int column, const Block& block) {
-    if (column < row && column + 1 < kTileBlocks) store_right(at(row, column), block);
-    if (column == row) store(at(row, column), block);
+  /// Takes block (`row`, `column`) of -A, on or below the diagonal.
+  DELTARELAY_DEVICE void put(int row, int column, const Block& block, bool diagonal) {
+    diagonal ? store(at(row, column), block) : store_right(at(row, column), block);
   }
 
   DELTARELAY_DEVICE static Block load_as_stored(const Square& square) {
     return make_block([&](int e) { return square[block_column(e)][place_of(block_row(0)) + 8 * row_half(e)]; });
   }
-  DELTARELAY_DEVICE static Block load_transposed(const Square& square) {
+  /// The row that this lane names to `load_transposed`, in the first square.
+  [[nodiscard]] DELTARELAY_DEVICE const float* lane_row() const {
+    return &squares[0][lane_index() % 8][lane_index() / 8 * 4];
+  }
+  DELTARELAY_DEVICE static Block load_transposed(const float* lane_row, int row, int column) {
+    const float* place = lane_row + index_of(row, column) * kBlock * kStride;
     uint32_t halves[2][4];
-    load_matrices<false>(halves[0], &square[lane_index() % 8][lane_index() / 8 * 4]);
-    load_matrices<false>(halves[1], &square[lane_index() % 8 + 8][lane_index() / 8 * 4]);
+    load_matrices<false>(halves[0], place);
+    load_matrices<false>(halves[1], place + 8 * kStride);
     return make_block([&](int e) { return __uint_as_float(halves[row_half(e)][e / 4 * 2 + e % 2]); });
   }
 };
 
-/// Replaces a diagonal block of -A by that of N: float32 substitution, with a column in each lane. It leaves
-/// as the right side of a product.
-DELTARELAY_DEVICE void substitute(InversionScratch::Square& square, const float* beta) {
+/// Replaces a diagonal block of -A by that of N: float32 substitution, with a column in each lane of half a warp.
+/// It leaves as the right side of a product, from the lanes that `write`.
+DELTARELAY_DEVICE void substitute(InversionScratch::Square& square, const float* beta, bool write) {
   const int column = lane_index() % kBlock;
   float solved[kBlock] = {};
   float weighted[kBlock] = {};
@@ -69,7 +74,7 @@ DELTARELAY_DEVICE void substitute(InversionScratch::Square& square, const float*
     weighted[row] = sum * beta[row];
   }
   __syncwarp();
-  if (lane_index() < kBlock) {
+  if (write) {
     DELTARELAY_UNROLL
     for (int i = 0; i < 4; ++i) {
       const int row = i / 2 * 8 + i % 2;
@@ -79,46 +84,48 @@ DELTARELAY_DEVICE void substitute(InversionScratch::Square& square, const float*
   }
 }
 
-/// The first half of `invert`, once the warp's blocks have been `put`.
+/// The first half of the inversion, once each of four warps has `put` its rows of -A, zero from the diagonal on.
 DELTARELAY_DEVICE void invert_diagonal(int block, const float* beta, InversionScratch& scratch) {
   __syncwarp();
-  substitute(scratch.at(block, block), beta + block * kBlock);
+  substitute(scratch.at(block, block), beta + block * kBlock, lane_index() < kBlock);
+}
+
+/// The same for blocks `first` and `first + 1` in one warp, after a barrier. It reads shared memory half as often.
+DELTARELAY_DEVICE void invert_two_diagonals(int first, const float* beta, InversionScratch& scratch) {
+  const int block = first + lane_index() / kBlock;
+  substitute(scratch.at(block, block), beta + block * kBlock, true);
 }
 
 /// The second half, after a barrier: N_IJ = (-A_IJ - sum over J < M <= I of N_IM beta A_MJ) (I + beta N_JJ), from right
-/// to left. `emit(b, block)` takes each of the four.
+/// to left. `emit(b, block)` takes each up to the diagonal. Another barrier must come before `scratch` is written
+/// again.
 template <class E, class Emit>
 DELTARELAY_DEVICE void merge_blocks(int block, const float* beta, InversionScratch& scratch, Emit emit) {
-  Block rows[kTileBlocks - 1];
+  constexpr int kLast = kTileBlocks - 1;
+  const float* lane_row = scratch.lane_row();
+  Strip rows;
+  for_each_block([&](int b) {
+    if (b < kLast) rows[b] = InversionScratch::load_as_stored(scratch.at(block, min(b, block)));
+  });
   DELTARELAY_UNROLL
-  for (int b = 0; b + 1 < kTileBlocks; ++b)
-    rows[b] = InversionScratch::load_as_stored(scratch.at(block, min(b, block)));
-  DELTARELAY_UNROLL
-  for (int middle = kTileBlocks - 1; middle >= 0; --middle) {
-    if (middle > block) {
-      emit(middle, Block{});
-      continue;
-    }
+  for (int middle = kLast; middle >= 0; --middle) {
+    if (middle > block) continue;
+    if (middle == kLast) rows[kLast] = InversionScratch::load_as_stored(scratch.at(kLast, kLast));
+    const auto right = [&](int column) { return InversionScratch::load_transposed(lane_row, middle, column); };
     const Block weights = column_values(beta + middle * kBlock) * kTruncationMakeup<E>;
-    const auto right = [&](int column) { return InversionScratch::load_transposed(scratch.at(middle, column)); };
-    Block own = middle + 1 < kTileBlocks ? rows[min(middle, kTileBlocks - 2)]
-                                         : InversionScratch::load_as_stored(scratch.at(middle, middle));
-    if (middle < block && middle + 1 < kTileBlocks) multiply_add_wide<E>(own, own * weights, right(middle));
-    emit(middle, own);
-    const Block weighted = own * weights;
+    Block next = right(max(middle - 1, 0));  // Each load starts a product ahead.
+    if (middle < kLast && middle < block) {
+      multiply_add_wide<E>(rows[middle], rows[middle] * weights, middle == 0 ? next : right(middle));
+    }
+    const Block weighted = rows[middle] * weights;
     DELTARELAY_UNROLL
-    for (int column = middle - 1; column >= 0; --column) multiply_add_wide<E>(rows[column], weighted, right(column));
+    for (int column = middle - 1; column >= 0; --column) {
+      const Block current = next;
+      if (column > 0) next = right(column - 1);
+      multiply_add_wide<E>(rows[column], weighted, current);
+    }
+    emit(middle, rows[middle]);
   }
-}
-
-/// Turns rows 16 `block` on of -A, zero from the diagonal on, into those of N. Four warps call this together, and
-/// `sync` is their barrier; they need another before `scratch` is written again.
-template <class E, class Barrier>
-DELTARELAY_DEVICE void invert(Strip& rows, int block, const float* beta, InversionScratch& scratch, Barrier sync) {
-  for_each_block([&](int b) { scratch.put(block, b, rows[b]); });
-  invert_diagonal(block, beta, scratch);
-  sync();
-  merge_blocks<E>(block, beta, scratch, [&](int b, const Block& merged) { rows[b] = merged; });
 }
 
 /// Turns (N W)^T into U^T = (W + diag(beta) N W)^T, where W is diag(beta) R as it was rounded. With the same W in both

@@ -20,7 +20,7 @@ Summaries take_summaries(const Problem& problem, const DeltaRuleProblem& source,
 }
 
 Problem in_parts(Problem problem, int parts) {
-  problem.schedule.ranges *= parts;
+  problem.schedule.set_ranges(problem.schedule.ranges * parts);
   return problem;
 }
 
@@ -60,14 +60,14 @@ std::size_t range_summary_bytes(const Problem& problem, const DeltaRuleProblem& 
 FoldArguments plan_scan(const Problem& problem, const DeltaRuleProblem& source, Flow flow, const StateRows& inflow,
                         const StateRows& outflow, Arena& arena, const Buffer& ready, int parts) {
   Arena ready_arena(ready);
-  FoldArguments fold{.problem = in_parts(problem, parts), .parts = parts};
+  FoldArguments fold{.problem = in_parts(problem, parts)};
   fold.summaries = ready.bytes > 0 ? take_summaries(fold.problem, source, flow, 2, ready_arena)
                                    : take_summaries(fold.problem, source, flow, 1, arena);
+  fold.summaries.parts = parts;
   const int ranges = problem.schedule.cuts_documents() ? problem.schedule.ranges : 0;
   fold.boundaries = {.document_inflow = state_tensor(inflow),
                      .range_inflow = take_states(problem, ranges, problem.value_dim, arena),
                      .document_outflow = state_tensor(outflow)};
-
   return fold;
 }
 
@@ -76,8 +76,9 @@ FoldArguments plan_summary(const Problem& problem, const DeltaRuleProblem& sourc
   const bool only = shared.ranges.bytes > 0;
   if (!only) parts = 1;
   Arena shared_arena(shared.ranges);
-  FoldArguments fold{.problem = in_parts(problem, parts), .parts = parts};
+  FoldArguments fold{.problem = in_parts(problem, parts)};
   fold.summaries = take_summaries(fold.problem, source, flow, 2, only ? shared_arena : arena);
+  fold.summaries.parts = parts;
   fold.summaries.only_document = only ? static_cast<int>(shared.document) : -1;
   fold.summaries.whole_documents = true;
   fold.summaries.document_offset = state_tensor(offset, shared.document);

@@ -32,6 +32,12 @@ struct Links {
 
 __host__ __device__ int strips_of(int columns) { return (columns + kBlock - 1) / kBlock; }
 
+/// Whether the scan has another cut after the range that a part belongs to.
+DELTARELAY_DEVICE bool leads_to_cut(const FoldArguments& arguments, int part) {
+  const int beyond = part + step_of(arguments.summaries.flow) * arguments.summaries.parts;
+  return beyond >= 0 && beyond < arguments.problem.schedule.ranges;
+}
+
 /// Follows the chain that starts at a link, on one strip of the columns of [offset | transition]. Returns whether one
 /// does.
 DELTARELAY_DEVICE bool follow_chain(const Links& links, int link, bool of_transition, int column) {
@@ -47,7 +53,7 @@ DELTARELAY_DEVICE bool follow_chain(const Links& links, int link, bool of_transi
   const Piece piece = link < ranges ? own.leaving(flow) : own.entering(flow);
   if (!piece.present || piece.closes(flow) != (link >= ranges)) return false;
   if (summaries.only_document >= 0 && piece.document != summaries.only_document) return false;
-  const int step = flow == Flow::forward ? 1 : -1;
+  const int step = step_of(flow);
   const auto strip_of = [&](int index) {
     return load_strip(of_transition ? links.transition(index) : links.offset(index), column);
   };
@@ -67,8 +73,9 @@ DELTARELAY_DEVICE bool follow_chain(const Links& links, int link, bool of_transi
   for (bool closed = piece.closes(flow); !closed;) {
     range += step;
     if (range < 0 || range >= ranges) return true;
-    if (range % arguments.parts == (flow == Flow::forward ? 0 : arguments.parts - 1)) {
-      store_strip(matrix_of(arguments.boundaries.range_inflow, range / arguments.parts, links.head), column, carry);
+    if (range - step == part_at_cut(summaries, (range - step) / summaries.parts)) {
+      store_strip(matrix_of(arguments.boundaries.range_inflow, range / summaries.parts, links.head), column, carry);
+      if (!summaries.whole_documents && !leads_to_cut(arguments, range)) return true;
     }
     closed = closes_within(problem.schedule, slots, range, flow);
     if (closed && !summaries.whole_documents) return true;
@@ -106,20 +113,19 @@ DELTARELAY_DEVICE void follow_document(const Links& links, bool of_transition, i
 /// has too or leads to no cut. Where no document crosses the cut all three may be stale, and nothing reads the result.
 DELTARELAY_DEVICE bool passes_cut_at_once(const Links& links, int link, int column) {
   const FoldArguments& arguments = links.arguments;
-  const int next = link + (arguments.summaries.flow == Flow::forward ? 1 : -1);
-  const auto exists = [&](int range) { return range >= 0 && range < arguments.problem.schedule.ranges; };
-  if (!exists(next)) return true;
+  const int next = link + step_of(arguments.summaries.flow);
   const Block offset = load_strip(links.offset(link), column);
-  const bool last = !exists(link + (next - link) * (arguments.parts + 1));
-  const Fade fades[] = {links.fade(link), last ? Fade::whole : links.fade(next)};
+  const Fade fades[] = {links.fade(link), leads_to_cut(arguments, next) ? links.fade(next) : Fade::whole};
   if (fades[0] != Fade::whole || fades[1] != Fade::whole) return false;
-  store_strip(matrix_of(arguments.boundaries.range_inflow, next / arguments.parts, links.head), column, offset);
+  store_strip(matrix_of(arguments.boundaries.range_inflow, next / arguments.summaries.parts, links.head), column,
+              offset);
   return true;
 }
 
 /// A block takes the last chain that starts within one of the scan's ranges. The earlier ones end before its cut.
 __global__ void __launch_bounds__(kAffineThreads) fold_kernel(const __grid_constant__ FoldArguments arguments) {
   const Problem& problem = arguments.problem;
+  allow_next_kernel();  // A scan loads and prepares its first chunks meanwhile.
   const int offset_strips = strips_of(problem.value_dim);
   const int strips = offset_strips + strips_of(arguments.summaries.document_transition.columns);
   const int strip = block_index() % strips;
@@ -127,13 +133,12 @@ __global__ void __launch_bounds__(kAffineThreads) fold_kernel(const __grid_const
   const Links links{arguments, block_index() / strips % problem.value_heads};
   const int column = (of_transition ? strip - offset_strips : strip) * kBlock;
   if (arguments.summaries.only_document >= 0) return follow_document(links, of_transition, column);
-  const int first = block_index() / strips / problem.value_heads * arguments.parts;
-  const int step = arguments.summaries.flow == Flow::forward ? 1 : -1;
-  const int nearest = step > 0 ? first + arguments.parts - 1 : first;
-  if (!arguments.summaries.whole_documents && passes_cut_at_once(links, nearest, column)) return;
+  const Summaries& summaries = arguments.summaries;
+  const int nearest = part_at_cut(summaries, needed_range(summaries, block_index() / strips / problem.value_heads));
+  if (!summaries.whole_documents && passes_cut_at_once(links, nearest, column)) return;
   DELTARELAY_NO_UNROLL
-  for (int i = 0; i < arguments.parts; ++i) {
-    if (follow_chain(links, nearest - step * i, of_transition, column)) return;
+  for (int i = 0; i < summaries.parts; ++i) {
+    if (follow_chain(links, nearest - step_of(summaries.flow) * i, of_transition, column)) return;
   }
 }
 
@@ -178,7 +183,7 @@ void fold_summaries(const FoldArguments& arguments, void* stream) {
   const Problem& problem = arguments.problem;
   if (!problem.schedule.cuts_documents()) return;
   const Summaries& summaries = arguments.summaries;
-  const int64_t ranges = problem.schedule.ranges / arguments.parts;
+  const int64_t ranges = summaries.needed_ranges(problem.schedule);
   const int64_t links = summaries.only_document >= 0 ? 1 : summaries.whole_documents ? 2 * ranges : ranges;
   const int strips = strips_of(problem.value_dim) + strips_of(summaries.document_transition.columns);
   launch(fold_kernel, {links * problem.value_heads * strips, affine_threads(problem.key_dim), sizeof(AffineMemory)},

@@ -6,10 +6,9 @@
 namespace deltarelay::cuda {
 
 struct FoldArguments {
-  Problem problem;  ///< Its ranges are the summaries': `parts` for each of the scan's.
+  Problem problem;  ///< Its ranges are the summaries'.
   Summaries summaries;
   Boundaries boundaries;
-  int parts = 1;
 };
 
 /// Composes the summaries of each document that spans ranges: into what flows into each range,

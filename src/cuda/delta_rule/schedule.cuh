@@ -94,9 +94,9 @@ class Range {
   DELTARELAY_DEVICE Range(const Schedule& schedule, int index)
       : Range(schedule, cut(schedule, index), cut(schedule, index + 1)) {}
 
-  /// The first slot of a range: slots * index / ranges, within 32 bits.
+  /// The first slot of a range: slots * index / ranges, exactly so for up to 2^16 ranges.
   DELTARELAY_DEVICE static int cut(const Schedule& schedule, int index) {
-    return schedule.slots / schedule.ranges * index + schedule.slots % schedule.ranges * index / schedule.ranges;
+    return static_cast<int>(schedule.range_slots * static_cast<uint32_t>(index) >> 32);
   }
 
   [[nodiscard]] DELTARELAY_DEVICE int first_document() const { return first_; }

@@ -90,9 +90,9 @@ struct WarpRows {
   }
 
   DELTARELAY_DEVICE float squared_norm() {
-    RowValues sums{};
-    visit([&](Block& block, int) { add_row_products(sums, block, block); });
-    return lane_sum(sums[0] + sums[1]);
+    RowValues sums[2] = {};
+    visit([&](Block& block, int column) { add_row_products(sums[column / kBlock % 2], block, block); });
+    return lane_sum((sums[0][0] + sums[0][1]) + (sums[1][0] + sums[1][1]));
   }
 };
 
@@ -111,6 +111,18 @@ DELTARELAY_DEVICE bool has_faded(const Summaries& summaries, float squared_norm,
 
 DELTARELAY_DEVICE bool has_half_faded(const Summaries& summaries, float squared_norm, int key_dim) {
   return whole_squared_norm(squared_norm, key_dim) < summaries.fade_threshold;
+}
+
+DELTARELAY_DEVICE int step_of(Flow flow) { return flow == Flow::forward ? 1 : -1; }
+
+/// The part through which the flow leaves one of the scan's ranges.
+DELTARELAY_DEVICE int part_at_cut(const Summaries& summaries, int range) {
+  return range * summaries.parts + (summaries.flow == Flow::forward ? summaries.parts - 1 : 0);
+}
+
+/// The `index`-th of the scan's ranges that `needed_ranges` counts.
+DELTARELAY_DEVICE int needed_range(const Summaries& summaries, int index) {
+  return index + (summaries.flow == Flow::backward && !summaries.whole_documents ? 1 : 0);
 }
 
 /// Whether nothing before two links in a row matters after them.

@@ -47,6 +47,17 @@ struct alignas(8) PhaseBarrier {
   }
 };
 
+/// True in one lane of a whole warp, the same each time. After any other test the assembler wraps a loop over the lanes
+/// around each instruction of the copy engine.
+DELTARELAY_DEVICE bool is_elected() {
+  int elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.s32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected != 0;
+}
+
+/// In a kernel whose grid `overlaps`, until the kernel before has ended and its results can be read.
+DELTARELAY_DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
 /// Orders this thread's accesses to shared memory before those of the copy engine and the tensor cores.
 DELTARELAY_DEVICE void fence_shared_for_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 DELTARELAY_DEVICE void fence_all_for_async() { asm volatile("fence.proxy.async;" ::: "memory"); }
@@ -101,8 +112,6 @@ DELTARELAY_DEVICE void store_bytes_async(void* destination, const void* source, 
 DELTARELAY_DEVICE void prefetch_bytes(const void* source, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
 }
-
-DELTARELAY_DEVICE void prefetch_sector(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
 
 DELTARELAY_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 

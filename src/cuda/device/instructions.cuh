@@ -95,6 +95,13 @@ DELTARELAY_DEVICE bool sync_barrier_all(int barrier, int threads, bool vote) {
   return all != 0;
 }
 
+/// Lets the next kernel start before this one ends, if its grid `overlaps`, once every block has said so.
+DELTARELAY_DEVICE void allow_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 /// Four 8x8 matrices of 16-bit elements. Lane l names row l % 8 of matrix l / 8.
 template <bool kTranspose>
 DELTARELAY_DEVICE void load_matrices(uint32_t (&r)[4], const void* row) {

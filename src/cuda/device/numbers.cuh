@@ -110,8 +110,8 @@ DELTARELAY_DEVICE uint32_t load_bits(const void* data, DType dtype, int64_t inde
 }
 
 DELTARELAY_DEVICE float widen_bits(uint32_t bits, DType dtype) {
-  if (dtype == DType::float32) return __uint_as_float(bits);
-  return dtype == DType::bfloat16 ? unpack_pair<Bfloat16>(bits, 0) : unpack_pair<Float16>(bits, 0);
+  const float half = unpack_pair<Float16>(bits, 0);
+  return dtype == DType::float16 ? half : __uint_as_float(bits << (dtype == DType::float32 ? 0 : 16));
 }
 
 DELTARELAY_DEVICE float load_float(const void* data, DType dtype, int64_t index) {

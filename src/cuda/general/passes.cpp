@@ -39,9 +39,9 @@ struct Saved {
 /// The arguments that every scan has.
 ScanArguments plan_common(const DeltaRuleProblem& source, Arena& arena) {
   Problem problem = device_problem(source);
-  problem.schedule.ranges =
+  problem.schedule.set_ranges(
       choose_ranges(problem, problem.value_heads * round_up(problem.value_dim, kTileSize) / kTileSize,
-                    kBlocksPerMultiprocessor * device_properties(source.k.device.index).multiprocessors);
+                    kBlocksPerMultiprocessor * device_properties(source.k.device.index).multiprocessors));
   Prepared prepared{.queries = problem.q, .keys = problem.k, .exit_keys = problem.k};
   if (source.decay_per_channel) {
     if (source.q.present()) prepared.queries = take_tokens(source, source.key_dim, arena);

@@ -169,6 +169,26 @@ DELTARELAY_DEVICE void head_products(Strip& key_key, Strip& query_key, const Tas
   }
 }
 
+/// Rows 16 `block` on of -A and P, from the products of q and k as they came. `columns(b)` is all that multiplies block
+/// b of both, beside the factors of their rows.
+template <class Columns>
+DELTARELAY_DEVICE void scale_and_mask(Strip& key_key, Strip& query_key, int block, const RowValues& query_factors,
+                                      const RowValues& key_factors, Columns columns) {
+  for_each_block([&](int b) {
+    if (b > block) {
+      key_key[b] = {};
+      query_key[b] = {};
+      return;
+    }
+    const Block factors = columns(b);
+    key_key[b] = key_key[b] * factors * RowValues{-key_factors[0], -key_factors[1]};
+    query_key[b] = query_key[b] * factors * query_factors;
+    if (b < block) return;
+    key_key[b] = make_block([&](int e) { return is_before_diagonal(e) ? key_key[b][e] : 0.0F; });
+    query_key[b] = make_block([&](int e) { return is_before_diagonal(e, 1) ? query_key[b][e] : 0.0F; });
+  });
+}
+
 template <class E, bool kPerChannel>
 __global__ void __launch_bounds__(kWarpgroup, kIsFloat<E>   ? 2
                                               : kPerChannel ? 3
@@ -213,14 +233,21 @@ __global__ void __launch_bounds__(kWarpgroup, kIsFloat<E>   ? 2
                             return decay_between(first_row + block_row(e), b * kBlock + block_column(e));
                           });
                  });
-  invert<E>(key_key, task.warp, memory.scales.beta, memory.scratch, [] { __syncthreads(); });
+  for_each_block([&](int b) {
+    if (b <= task.warp) memory.scratch.put(task.warp, b, key_key[b], b == task.warp);
+  });
+  invert_diagonal(task.warp, memory.scales.beta, memory.scratch);
 
-  const auto store = [&](Tile<E>& staging, int tile, const Strip& rows) {
-    store_through(staging, panel_of<E>(task.prepared.triangles, task.chunk, task.chunk.length, task.head, tile),
-                  [&] { for_each_block([&](int b) { staging.store(task.warp, b, round_to<E>(rows[b])); }); });
+  const auto panel = [&](int tile) {
+    return panel_of<E>(task.prepared.triangles, task.chunk, task.chunk.length, task.head, tile);
   };
-  store(memory.keys, 0, key_key);
-  store(memory.queries, 1, query_key);
+  store_through(memory.queries, panel(1),
+                [&] { for_each_block([&](int b) { memory.queries.store(task.warp, b, round_to<E>(query_key[b])); }); });
+  store_through(memory.keys, panel(0), [&] {
+    for (int b = task.warp + 1; b < kTileBlocks; ++b) memory.keys.store(task.warp, b, {});
+    merge_blocks<E>(task.warp, memory.scales.beta, memory.scratch,
+                    [&](int b, const Block& block) { memory.keys.store(task.warp, b, round_to<E>(block)); });
+  });
 }
 
 }  // namespace

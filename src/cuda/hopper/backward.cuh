@@ -17,6 +17,7 @@ DELTARELAY_DEVICE void compute(const BackwardContext<Memory>& context) {
   Memory& memory = context.memory;
   const int first_row = context.role.index() * kBlock;
   pass_empty_documents(context.problem, boundaries, context.range_index(), context.head(), first_row);
+  wait_for_previous_kernel();
   Rule rule(context);
   unsigned turn = 0;
   const auto next_step = [&]() -> const PieceStep& {
@@ -83,8 +84,10 @@ void launch_backward(const BackwardArguments& arguments, void* stream) {
   static_assert(sizeof(typename Rule<Bfloat16>::Memory) <= kSharedBytes);
   const Problem& problem = arguments.problem;
   choose_arriving_lanes(stream);
+  const bool follows_fold = problem.schedule.cuts_documents();
   launch(problem.k.dtype == DType::bfloat16 ? backward_kernel<Rule<Bfloat16>> : backward_kernel<Rule<Float16>>,
-         {int64_t{problem.schedule.ranges} * problem.value_heads, kThreads, sizeof(typename Rule<Bfloat16>::Memory)},
+         {int64_t{problem.schedule.ranges} * problem.value_heads, kThreads, sizeof(typename Rule<Bfloat16>::Memory),
+          follows_fold},
          arguments, stream);
 }
 

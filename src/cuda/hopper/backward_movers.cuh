@@ -41,7 +41,7 @@ DELTARELAY_DEVICE void load_inputs(const BackwardContext<Memory>& context, Backw
   for (int turn = 0; cursor.valid(); ++turn, cursor.advance()) {
     const Chunk chunk = cursor.chunk();
     barriers.keys_free[turn % 2].wait(turn / 2 - 1);
-    if (lane_index() == 0) {
+    if (is_elected()) {
       if (Memory::kPerChannel) prefetch_gates(arguments.g, context.problem.g.dtype, chunk, head);
       PhaseBarrier& loaded = barriers.keys_loaded[turn % 2];
       loaded.arrive_expecting(4 * kTileBytes);
@@ -82,11 +82,8 @@ DELTARELAY_DEVICE void store_value_gradients(const BackwardContext<Memory>& cont
   BackwardBarriers& barriers = context.memory.barriers;
   for (int turn = 0; cursor.valid(); ++turn, cursor.advance()) {
     barriers.grad_values_ready.wait(turn);
-    DELTARELAY_NO_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      store_tile(context.arguments.grad_v, context.arguments.gradients.v, cursor.chunk(), context.head(), half,
-                 context.memory.grad_values[half]);
-    }
+    store_pair(context.arguments.grad_v, context.arguments.gradients.v, cursor.chunk(), context.head(),
+               context.memory.grad_values);
     commit_stores();
     wait_for_store_reads();
     arrive_as_warp(barriers.grad_values_free);
@@ -107,13 +104,8 @@ DELTARELAY_DEVICE void store_key_gradients(const BackwardContext<Memory>& contex
       fence_all_for_async();
     }
     memory.barriers.gradients_ready[turn % 2].wait(turn / 2);
-    DELTARELAY_NO_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      store_tile(arguments.grad_q, arguments.gradients.q, cursor.chunk(), key_head, half, memory.q[turn % 2][half],
-                 member > 0);
-      store_tile(arguments.grad_k, arguments.gradients.k, cursor.chunk(), key_head, half, memory.k[turn % 2][half],
-                 member > 0);
-    }
+    store_pair(arguments.grad_q, arguments.gradients.q, cursor.chunk(), key_head, memory.q[turn % 2], member > 0);
+    store_pair(arguments.grad_k, arguments.gradients.k, cursor.chunk(), key_head, memory.k[turn % 2], member > 0);
     commit_stores();
     wait_for_store_reads();
     arrive_as_warp(memory.barriers.keys_free[turn % 2]);

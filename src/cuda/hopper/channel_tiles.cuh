@@ -39,8 +39,8 @@ class BlockGates {
   DELTARELAY_DEVICE void request(const TokenTensor& g, const Chunk& chunk, int head, int warp) {
     const int bytes = float_bytes(g.dtype);
     const auto stride = static_cast<uint32_t>(g.token_stride * bytes);
-    const char* first =
-        static_cast<const char*>(g.data) + offset_of(g, chunk, head) * bytes + (kChannels * lane_index() * bytes & ~15);
+    const char* first = opaque(static_cast<const char*>(g.data) + offset_of(g, chunk, head) * bytes +
+                               (kChannels * lane_index() * bytes & ~15));
     DELTARELAY_UNROLL
     for (int token = 0; token < kBlock; ++token) {
       const float4 bits =
@@ -210,8 +210,8 @@ DELTARELAY_DEVICE void decay_to_reference(const ChannelTiles<E>& tiles, const Bl
   });
 }
 
-/// A warp's rows of K+ K-^T and Q+ K-^T, up to the diagonal, from what `decay_to_reference` wrote in all warps. Turns
-/// its rows of `q` and `k` into Q+ and K+. It takes `kCount` blocks of channels at a time.
+/// A warp's rows of K+ K-^T and Q+ K-^T, from the diagonal block leftwards, from what `decay_to_reference` wrote in all
+/// warps. Turns its rows of `q` and `k` into Q+ and K+. It takes `kCount` blocks of channels at a time.
 template <bool kQueries, int kCount, class E>
 DELTARELAY_DEVICE void multiply_pairs(Strip& key_key, Strip& query_key, const ChannelTiles<E>& tiles,
                                       const ChannelExchange& exchange, int warp) {
@@ -240,18 +240,19 @@ DELTARELAY_DEVICE void multiply_pairs(Strip& key_key, Strip& query_key, const Ch
     load_columns(warp);
     for_each([&](int i, int side) { load_matrices<false>(rows[i][side].pair, place(i, side)); });
     DELTARELAY_UNROLL
-    for (int other = kTileBlocks - 1; other >= 0; --other) {
-      if (other > warp) continue;
+    for (int distance = 0; distance < kTileBlocks; ++distance) {
+      const int other = warp - distance;
+      if (other < 0) break;
       uint4 steps[kCount / 2];
       DELTARELAY_UNROLL
       for (int i = 0; i < kCount / 2; ++i) {
         steps[i] = *reinterpret_cast<const uint4*>(exchange.steps[other][first / 2 + i][quad_lane]);
       }
       for_each([&](int i, int side) {
-        multiply_add((side == 0 ? key_key : query_key)[other], rows[i][side],
+        multiply_add((side == 0 ? key_key : query_key)[distance], rows[i][side],
                      Operand<Bfloat16>{columns[i][0], columns[i][2], columns[i][1], columns[i][3]});
       });
-      if (other > 0) load_columns(other - 1);
+      if (distance + 1 < kTileBlocks && other > 0) load_columns(other - 1);
       for_each([&](int i, int side) {
         const uint32_t octets[4] = {steps[i / 2].x, steps[i / 2].y, steps[i / 2].z, steps[i / 2].w};
         DELTARELAY_UNROLL
@@ -260,7 +261,7 @@ DELTARELAY_DEVICE void multiply_pairs(Strip& key_key, Strip& query_key, const Ch
       });
     }
     for_each([&](int i, int side) {
-      if constexpr (std::is_same_v<E, Bfloat16>) {
+      if constexpr (kIsBfloat16<E>) {
         store_matrices<false>(place(i, side), rows[i][side].pair);
       } else {
         store_matrices<false>(place(i, side), round_to<E>(widen(rows[i][side])).pair);

@@ -47,7 +47,6 @@ struct ScanArguments {
   Boundaries boundaries;
   Summaries summaries;
   Saved saved;
-  int parts = 1;  ///< In a summary, how many of its ranges make one of the scan's.
 };
 
 struct BackwardArguments {

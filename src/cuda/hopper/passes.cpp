@@ -69,8 +69,8 @@ TensorMap map_of(const TokenTensor& tensor, const Problem& problem) {
 
 Problem with_ranges(const DeltaRuleProblem& source) {
   Problem problem = device_problem(source);
-  problem.schedule.ranges =
-      choose_ranges(problem, problem.value_heads, device_properties(source.k.device.index).multiprocessors);
+  problem.schedule.set_ranges(
+      choose_ranges(problem, problem.value_heads, device_properties(source.k.device.index).multiprocessors));
   return problem;
 }
 
@@ -98,6 +98,7 @@ struct Pass {
   TokenTensor grad_output;
   FoldArguments fold;
   Saved saved;
+  int parts = 1;
   bool summarized = false;  ///< Whether the ranges' summaries stand ready.
 
   Pass(DeltaRuleProblem source, const TensorView& source_grad_output, Arena& arena) : repacker(arena) {
@@ -105,14 +106,13 @@ struct Pass {
     if (source.decay_per_channel) source.g = repacker.input(source.g);
     grad_output = token_tensor(repacker.input(source_grad_output));
     problem = with_ranges(source);
-    fold.parts = summary_parts(problem, source);
+    parts = summary_parts(problem, source);
   }
 
   void summarize(ScanArguments scan, void* stream) const {
     scan.problem = fold.problem;
-    scan.parts = fold.parts;
     const std::size_t flags = static_cast<std::size_t>(scan.summaries.offset.count) * problem.value_heads * kFadeFlags;
-    if (scan.parts > 1) fill_zero(scan.summaries.fades, flags, stream);
+    if (scan.summaries.parts > 1) fill_zero(scan.summaries.fades, flags, stream);
     (scan.summaries.flow == Flow::forward ? summarize_states : summarize_gradients)(scan, stream);
   }
 
@@ -201,7 +201,7 @@ struct Family {
   static ForwardPass plan(const DeltaRuleForwardParams& params, Arena& arena) {
     ForwardPass pass(params.problem, {}, arena);
     pass.fold = plan_scan(pass.problem, params.problem, Flow::forward, params.initial_state, params.final_state, arena,
-                          params.range_summaries, pass.fold.parts);
+                          params.range_summaries, pass.parts);
     pass.summarized = params.range_summaries.bytes > 0;
     pass.output = token_tensor(pass.repacker.output(params.output));
     Arena saved_arena(params.save_for_backward ? params.saved : Buffer{});
@@ -212,7 +212,7 @@ struct Family {
   static BackwardPass plan(DeltaRuleBackwardParams params, Arena& arena) {
     BackwardPass pass(params.problem, params.grad_output, arena);
     pass.fold = plan_scan(pass.problem, params.problem, Flow::backward, params.grad_final_state,
-                          params.grad_initial_state, arena, params.range_summaries, pass.fold.parts);
+                          params.grad_initial_state, arena, params.range_summaries, pass.parts);
     pass.summarized = params.range_summaries.bytes > 0;
     pass.initial_state = state_tensor(params.initial_state);
     Arena saved_arena(params.saved);
@@ -228,14 +228,14 @@ struct Family {
   static Pass plan(const StateSummaryParams& params, Arena& arena) {
     Pass pass(params.problem, {}, arena);
     pass.fold = plan_summary(pass.problem, params.problem, Flow::forward, params.state, params.transition, arena,
-                             params.shared, pass.fold.parts);
+                             params.shared, pass.parts);
     return pass;
   }
 
   static Pass plan(const GradientSummaryParams& params, Arena& arena) {
     Pass pass(params.problem, params.grad_output, arena);
     pass.fold = plan_summary(pass.problem, params.problem, Flow::backward, params.gradient, {}, arena, params.shared,
-                             pass.fold.parts);
+                             pass.parts);
     Arena saved_arena(params.shared.saved);
     pass.saved = take_saved(params.problem, saved_arena);
     return pass;

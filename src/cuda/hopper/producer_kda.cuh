@@ -54,10 +54,10 @@ class GateReader {
   Operand<float> bits_;
 };
 
-/// KDA's K+ K-^T and Q+ K-^T and its decayed tiles, for any decay.
+/// `channel_products`, for any decay.
 template <class Config>
 DELTARELAY_DEVICE void steep_channel_products(Strip& key_key, Strip& query_key, const ScanContext<Config>& context,
-                                              const Gate& gate, int turn) {
+                                              const Gate& gate, unsigned turn) {
   using E = typename Config::E;
   constexpr int kBlocks = kHeadDim / kBlock;
   ScanMemory<Config>& memory = context.memory;
@@ -81,13 +81,19 @@ DELTARELAY_DEVICE void steep_channel_products(Strip& key_key, Strip& query_key, 
     store_block(memory.exit_keys(turn)[half], warp, column, block.exit_keys);
     if (warp == 0) memory.scalars[turn % 2].decay[b * kBlock + lane_index() % kBlock] = sums.chunk_decay(exchange);
   }
-  sums.finish(key_key, query_key);
+  Strip in_order[2];
+  sums.finish(in_order[0], in_order[1]);
+  for_each_block([&](int distance) {
+    key_key[distance] = pick_block(in_order[0], warp - distance);
+    query_key[distance] = pick_block(in_order[1], warp - distance);
+  });
 }
 
-/// KDA's K+ K-^T and Q+ K-^T and its decayed tiles. `gates` has been requested.
+/// KDA's decayed tiles, and a warp's rows of K+ K-^T and Q+ K-^T from the diagonal block leftwards. `gates` has been
+/// requested.
 template <class Config>
 DELTARELAY_DEVICE void channel_products(Strip& key_key, Strip& query_key, const ScanContext<Config>& context,
-                                        const Gate& gate, BlockGates& gates, int turn) {
+                                        const Gate& gate, BlockGates& gates, unsigned turn) {
   using E = typename Config::E;
   ScanMemory<Config>& memory = context.memory;
   ChannelExchange& exchange = memory.channel_exchange;
@@ -104,7 +110,7 @@ DELTARELAY_DEVICE void channel_products(Strip& key_key, Strip& query_key, const 
   exchange.totals[role.warp][lane_index()] = {gates.total(0), gates.total(1), gates.total(2), gates.total(3)};
 
   memory.keys_ready.wait(turn);
-  if (role.sync_all(Config::kLoadsTriangles || gates.mild())) {
+  if (role.sync_all(Config::kLoadsTriangles || gates.mild())) [[likely]] {
     const BlockPlace place(exchange, role.warp);
     if (role.warp == 0) {
       DELTARELAY_UNROLL
@@ -121,10 +127,8 @@ DELTARELAY_DEVICE void channel_products(Strip& key_key, Strip& query_key, const 
       multiply_pairs<Config::kQueries, (Config::kSummary && Config::kQueries ? 2 : 4)>(key_key, query_key, tiles,
                                                                                        exchange, role.warp);
       // Under fast decay the diagonal is most of the output, so it takes the unrounded product.
-      for_each_block([&](int b) {
-        if (Config::kQueries && b >= role.warp)
-          query_key[b] = with_diagonal(query_key[b], row_values(memory.tokens(turn).query_key + role.warp * kBlock));
-      });
+      if (Config::kQueries)
+        query_key[0] = with_diagonal(query_key[0], row_values(memory.tokens(turn).query_key + role.warp * kBlock));
     }
   } else if constexpr (!Config::kLoadsTriangles) {
     steep_channel_products(key_key, query_key, context, gate, turn);
@@ -133,8 +137,8 @@ DELTARELAY_DEVICE void channel_products(Strip& key_key, Strip& query_key, const 
 
 /// P from the products, into the stage, and N there too or -A for the consumers.
 template <class Config>
-DELTARELAY_DEVICE void publish_triangles(const ScanContext<Config>& context, int turn, Strip& key_key,
-                                         Strip& query_key) {
+DELTARELAY_DEVICE void publish_triangles(const ScanContext<Config>& context, unsigned turn, const Strip& key_key,
+                                         const Strip& query_key) {
   ScanMemory<Config>& memory = context.memory;
   const auto& tokens = memory.tokens(turn);
   auto& stage = memory.stages[turn % 2];
@@ -142,17 +146,29 @@ DELTARELAY_DEVICE void publish_triangles(const ScanContext<Config>& context, int
   const float scale = context.problem.scale;
   const RowValues query_factors =
       Config::kQueries ? row_values(tokens.query_norm + warp * kBlock) * RowValues{scale, scale} : RowValues{};
-  scale_and_mask(key_key, query_key, warp, query_factors, row_values(tokens.key_norm + warp * kBlock),
-                 [&](int b) { return column_values(tokens.key_norm + b * kBlock); });
-  if constexpr (Config::kConsumersInvert) {
-    memory.inverted.wait(turn - 1);
-    for_each_block([&](int b) { memory.scratch_of(turn).put(warp, b, key_key[b]); });
-  }
+  const RowValues key_factors = row_values(tokens.key_norm + warp * kBlock) * RowValues{-1, -1};
+  if constexpr (Config::kConsumersInvert) memory.inverted.wait(turn - 1);
   context.role.sync();  // every warp has read K- and the exchange
-  if constexpr (Config::kQueries) store_rows(stage.scores, warp, query_key);
+  DELTARELAY_UNROLL
+  for (int distance = 0; distance < kTileBlocks; ++distance) {
+    const int b = warp - distance;
+    if (b < 0) break;
+    const Block columns = column_values(tokens.key_norm + b * kBlock);
+    const auto masked = [&](const Block& block, int shift) {
+      return make_block([&](int e) { return distance > 0 || is_before_diagonal(e, shift) ? block[e] : 0.0F; });
+    };
+    memory.scratch_of(turn).put(warp, b, masked(key_key[distance] * columns * key_factors, 0), distance == 0);
+    if constexpr (Config::kQueries) {
+      store_block(stage.scores, warp, b,
+                  round_to<typename Config::E>(masked(query_key[distance] * columns * query_factors, 1)));
+    }
+  }
+  if constexpr (Config::kQueries) clear_upper_blocks(stage.scores, warp);
   if constexpr (!Config::kConsumersInvert) {
-    invert<typename Config::E>(key_key, warp, tokens.beta, memory.scratch, [&] { context.role.sync(); });
-    store_rows(stage.inverse, warp, key_key);
+    clear_upper_blocks(stage.inverse, warp);
+    invert_diagonal(warp, tokens.beta, memory.scratch);
+    context.role.sync();
+    write_inverse(context, turn, tokens.beta);
   }
 }
 
@@ -168,16 +184,18 @@ DELTARELAY_DEVICE void produce_channel_decay(const ScanContext<Config>& context)
   // Where the registers allow it, the next turn's g is on its way while this one is handed over.
   constexpr bool kEarlyGates = !Config::kSummary;
   BlockGates gates;
-  const auto request = [&](int turn) {
+  __syncwarp();  // Tells the assembler that the lanes enter the loop together.
+  const auto request = [&](unsigned turn) {
     gates.request(context.problem.g, memory.ticket(turn).step.chunk, context.head(), context.role.warp);
   };
-  for (int turn = 0; memory.has_turn(turn); ++turn) {
+  for (unsigned turn = 0; memory.has_turn(turn); ++turn) {
     if (!kEarlyGates || turn == 0) request(turn);
     Strip key_key;
     Strip query_key = {};
     channel_products(key_key, query_key, context, gate, gates, turn);
     if (kEarlyGates) request(memory.has_turn(turn + 1) ? turn + 1 : turn);
     if constexpr (!Config::kLoadsTriangles) publish_triangles(context, turn, key_key, query_key);
+    if (context.role.warp < 2) publish_scales(context, turn);
     hand_over(context, turn);
   }
 }

@@ -6,6 +6,7 @@
 #include "cuda/hopper/producer_gdn.cuh"
 #include "cuda/hopper/producer_kda.cuh"
 #include "cuda/hopper/scan_movers.cuh"
+#include "cuda/hopper/scan_scalars.cuh"
 
 namespace deltarelay::cuda::hopper {
 
@@ -38,14 +39,15 @@ struct Turn : ScanContext<Config> {
   /// The second then takes the others, and writes N.
   DELTARELAY_DEVICE void complete_inverse() const {
     if (!Config::kConsumersInvert || role.group != 1) return;
+    clear_upper_blocks(stage().inverse, role.warp);
     memory.diagonal_inverted.wait(number);
-    merge_blocks<E>(role.warp, scalars().scales.beta, memory.scratch_of(number),
-                    [&](int b, const Block& block) { store_block(stage().inverse, role.warp, b, round_to<E>(block)); });
+    write_inverse(*this, number, scalars().scales.beta);
     fence_shared_for_async();
     arrive_as_warp(memory.inverted[number]);
-    if (!this->saving() || lane_index() != 0) return;
-    save_triangle(*this, ticket().step.chunk, number, 0);
-    commit_stores();
+    if (this->saving()) {
+      save_triangle(*this, ticket().step.chunk, number, 0);
+      commit_stores();
+    }
   }
 
   DELTARELAY_DEVICE void wait_for_inverse() const {
@@ -158,8 +160,8 @@ struct SummaryConsumer {
       for (;; ++turn.number) {
         Step::run(turn, transition, offset);
         const Transition size = measure(summaries, transition.squared_norm());
-        if (lane_index() == 0) turn.memory.transitions[turn.number % 3][turn.role.index()] = size;
-        if (turn.ticket().step.last) break;
+        if (lane_index() == 0) turn.memory.transitions[turn.number % 4][turn.role.index()] = size;
+        if (turn.ticket().step.last || turn.ticket().transition == Transition::faded) break;
         turn.release();
       }
       const Piece piece = turn.ticket().step.piece();
@@ -177,12 +179,9 @@ DELTARELAY_DEVICE void set_registers() {
 }
 
 /// The parts next to the scan's cuts come first, since the others may turn out not to matter.
-DELTARELAY_DEVICE int range_of_block(const ScanArguments& arguments) {
-  const int index = block_index() / arguments.problem.value_heads;
-  const int whole_ranges = arguments.problem.schedule.ranges / arguments.parts;
-  const int distance = index / whole_ranges;
-  return index % whole_ranges * arguments.parts +
-         (arguments.summaries.flow == Flow::forward ? arguments.parts - 1 - distance : distance);
+DELTARELAY_DEVICE int part_of_block(const Summaries& summaries, const Schedule& schedule, int index) {
+  const int ranges = summaries.needed_ranges(schedule);
+  return part_at_cut(summaries, needed_range(summaries, index % ranges)) - step_of(summaries.flow) * (index / ranges);
 }
 
 template <class Config, class Consumer>
@@ -192,7 +191,8 @@ __global__ void __launch_bounds__(Config::kThreads, 1) scan_kernel(const __grid_
 
   if (thread_index() == 0) {
     context.memory.head = block_index() % problem.value_heads;
-    context.memory.range_index = range_of_block(arguments);
+    const int index = block_index() / problem.value_heads;
+    context.memory.range_index = Config::kSummary ? part_of_block(arguments.summaries, problem.schedule, index) : index;
     context.memory.initialize_barriers();
   }
   if (!Config::kSummary) zero_padding(problem.schedule, arguments.output.tensor);
@@ -227,9 +227,13 @@ void launch_scan(const ScanArguments& arguments, void* stream) {
   with_variant(problem, [&]<class E, class PerChannel>(E, PerChannel) {
     using Config = ScanConfig<E, PerChannel::value, kKind>;
     static_assert(sizeof(ScanMemory<Config>) <= kSharedBytes);
+    const Summaries& summaries = arguments.summaries;
+    const int64_t ranges =
+        Config::kSummary ? summaries.needed_ranges(problem.schedule) * summaries.parts : problem.schedule.ranges;
+    const bool follows_fold = !Config::kSummary && problem.schedule.cuts_documents();
     launch(scan_kernel<Config, Consumer<Config>>,
-           {int64_t{problem.schedule.ranges} * problem.value_heads, Config::kThreads, sizeof(ScanMemory<Config>)},
-           arguments, stream);
+           {ranges * problem.value_heads, Config::kThreads, sizeof(ScanMemory<Config>), follows_fold}, arguments,
+           stream);
   });
 }
 

@@ -2,6 +2,8 @@
 // the consumers run turn n, the producer prepares n + 1, and n + 2 is on its way from memory.
 #pragma once
 
+#include <bit>
+
 #include "cuda/delta_rule/channel_decay.cuh"
 #include "cuda/delta_rule/inversion.cuh"
 #include "cuda/hopper/channel_tiles.cuh"
@@ -50,15 +52,15 @@ struct ScanConfig {
 /// How far a summary's transition has shrunk.
 enum class Transition : uint8_t { large, small, half_faded, faded };
 
-/// What a turn is about.
+/// What a turn is about. It is written a turn before q and k are requested.
 struct Ticket {
   uint16_t* saved_state;  ///< Null where the entry state is not saved.
   PieceStep step;
   int piece_step;         ///< How many turns of the piece came before.
-  Transition transition;  ///< In a summary, as it was some turns ago. A faded one ends the piece.
+  Transition transition;  ///< In a summary, as it was some turns ago; it comes with k. A faded one ends the piece.
 };
 
-/// A barrier for each of `kSlots` turns in flight.
+/// A barrier for each of `kSlots` turns in flight, which is a power of two.
 template <int kSlots>
 struct TurnBarrier {
   PhaseBarrier slots[kSlots];
@@ -68,16 +70,13 @@ struct TurnBarrier {
   }
   DELTARELAY_DEVICE PhaseBarrier& operator[](unsigned turn) { return slots[turn % kSlots]; }
   /// The `kSlots` turns before the first count as done.
-  DELTARELAY_DEVICE void wait(int turn) {
-    const unsigned shifted = turn + kSlots;
-    slots[shifted % kSlots].wait(static_cast<int>(shifted / kSlots) - 1);
-  }
+  DELTARELAY_DEVICE void wait(int turn) { (*this)[turn].wait(turn >> std::countr_zero(unsigned{kSlots})); }
 };
 
 template <class E>
 struct Stage {
   TilePair<E> values;  ///< Outputs leave through the same tiles.
-  Tile<E> inverse;     ///< N
+  Tile<E> inverse;     ///< N, or in a state summary N diag(beta).
   Tile<E> scores;      ///< P
 };
 
@@ -104,7 +103,7 @@ struct ScanMemory {
   /// GDN's q and k are loaded a turn before they are prepared. KDA's become Q+ and K+ in place, and its producer is so
   /// much slower than its consumers that they still come in time.
   static constexpr unsigned kKeySlots = Config::kPerChannel ? 2 : 3;
-  static constexpr unsigned kTickets = 5;
+  static constexpr unsigned kTickets = 8;
 
   TilePair<E> key_tiles[6];
   Stage<E> stages[2];
@@ -125,19 +124,19 @@ struct ScanMemory {
   Ticket tickets[kTickets];
   TokenScalars<Config::kPerChannel> token_slots[kKeySlots];
   alignas(16) float bias[Config::kPerChannel ? kHeadDim : 1];
-  Transition transitions[3][kConsumerWarps];  ///< What each warp of a summary found after a turn.
+  Transition transitions[4][kConsumerWarps];  ///< What each warp of a summary found after a turn.
   /// The last two links of the chain, where they come after the piece in hand; else null.
   const volatile Fade* watched[2];
   int head;
   int range_index;
   TurnBarrier<kTickets> ticket_ready;
-  TurnBarrier<3> keys_loaded;
-  TurnBarrier<3> keys_ready;
+  TurnBarrier<4> keys_loaded;
+  TurnBarrier<4> keys_ready;
   TurnBarrier<2> values_loaded;
   TurnBarrier<2> prepared;
   TurnBarrier<1> diagonal_inverted;
   TurnBarrier<1> inverted;
-  TurnBarrier<3> consumed;
+  TurnBarrier<4> consumed;
 
   DELTARELAY_DEVICE TilePair<E>& queries(unsigned turn) { return key_tiles[turn % kKeySlots]; }
   DELTARELAY_DEVICE TilePair<E>& keys(unsigned turn) { return key_tiles[kKeySlots + turn % kKeySlots]; }
@@ -158,7 +157,7 @@ struct ScanMemory {
   }
   /// Until a producer's warp may write its rows of the turn's N and P, and the turn's scalars.
   DELTARELAY_DEVICE void wait_for_triangles(int turn) {
-    if constexpr (kKeySlots > 2) consumed.wait(turn - 2);  // Otherwise the ticket says so.
+    consumed.wait(turn - 2);
     if constexpr (!Config::kSummary) {
       wait_for_store_reads<2 - Config::kProducers>();
       __syncwarp();
@@ -195,39 +194,61 @@ struct ScanContext {
   [[nodiscard]] DELTARELAY_DEVICE bool saving() const { return !Config::kSummary && arguments.saved.tokens != nullptr; }
 };
 
-/// The factors of one token, for the consumers and for the backward.
+/// The factors of a thread's token, for the consumers and for the backward. In a state summary `write` includes
+/// beta. A producer's first two warps call this, since they have the least of the triangles to do.
 template <class Config>
-DELTARELAY_DEVICE void publish_scales(const ScanContext<Config>& context, unsigned turn, int token) {
+DELTARELAY_DEVICE void publish_scales(const ScanContext<Config>& context, unsigned turn) {
   ScanMemory<Config>& memory = context.memory;
   const auto& tokens = memory.tokens(turn);
   auto& scalars = memory.scalars[turn % 2];
+  const int token = thread_index() % kChunk;
   const SavedToken own = {.beta = tokens.beta[token],
                           .query_norm = Config::kQueries ? tokens.query_norm[token] : 0,
                           .key_norm = tokens.key_norm[token],
                           .log2_decay = Config::kPerChannel ? 0 : tokens.log2_decay[token]};
   set_scales<Config::kPerChannel>(scalars.scales, token, own, context.problem.scale,
                                   tokens.log2_decay[Config::kPerChannel ? 0 : kChunk - 1]);
+  if (!Config::kQueries) scalars.scales.write[token] *= own.beta;
   if (!Config::kPerChannel && token == kChunk - 1) scalars.decay[0] = exp2_approx(own.log2_decay);
   if (!Config::kSummary) memory.outputs.saved_tokens[turn % 2][token] = own;
 }
 
+/// Zeroes a warp's blocks to the right of the diagonal.
+template <class E>
+DELTARELAY_DEVICE void clear_upper_blocks(Tile<E>& tile, int warp) {
+  DELTARELAY_NO_UNROLL
+  for (int b = warp + 1; b < kTileBlocks; ++b) store_block(tile, warp, b, Operand<E>{});
+}
+
+/// The second half of the inversion, which writes a warp's rows of N up to the diagonal. A state summary
+/// gets N diag(beta), which spares its consumers two passes.
+template <class Config>
+DELTARELAY_DEVICE void write_inverse(const ScanContext<Config>& context, unsigned turn, const float* beta) {
+  using E = typename Config::E;
+  Tile<E>& inverse = context.memory.stages[turn % 2].inverse;
+  const int warp = context.role.warp;
+  merge_blocks<E>(warp, beta, context.memory.scratch_of(turn), [&](int b, const Block& block) {
+    store_block(inverse, warp, b, round_to<E>(Config::kQueries ? block : block * column_values(beta + b * kBlock)));
+  });
+}
+
 /// Starts to store a warp's rows of N (0) or P (1) for the backward.
 template <class Config>
-DELTARELAY_DEVICE void save_triangle(const ScanContext<Config>& context, const Chunk& chunk, int turn, int which) {
+DELTARELAY_DEVICE void save_triangle(const ScanContext<Config>& context, const Chunk& chunk, unsigned turn, int which) {
   const auto& stage = context.memory.stages[turn % 2];
   const int row = context.role.warp * kBlock;
-  if (row >= chunk.length) return;
-  store_bytes_async(
-      saved_triangle(context.arguments.saved, context.problem, chunk, context.head(), which) + row * kTile,
-      (which == 0 ? stage.inverse : stage.scores).data + row * kTile, min(chunk.length - row, kBlock) * kRowBytes);
+  uint16_t* rows = saved_triangle(context.arguments.saved, context.problem, chunk, context.head(), which) + row * kTile;
+  const int bytes = min(chunk.length - row, kBlock) * kRowBytes;
+  if (bytes > 0 && is_elected())
+    store_bytes_async(rows, (which == 0 ? stage.inverse : stage.scores).data + row * kTile, bytes);
 }
 
 /// Stores what a producer's warp has written for the backward.
 template <class Config>
-DELTARELAY_DEVICE void save_rows(const ScanContext<Config>& context, const Chunk& chunk, int turn) {
+DELTARELAY_DEVICE void save_rows(const ScanContext<Config>& context, const Chunk& chunk, unsigned turn) {
   if (!Config::kConsumersInvert) save_triangle(context, chunk, turn, 0);
   save_triangle(context, chunk, turn, 1);
-  if (const int token = context.role.warp * kWarp; token < chunk.length) {
+  if (const int token = context.role.warp * kWarp; token < chunk.length && is_elected()) {
     store_bytes_async(saved_tokens(context.arguments.saved, context.problem, chunk, context.head()) + token,
                       context.memory.outputs.saved_tokens[turn % 2] + token,
                       min(chunk.length - token, kWarp) * sizeof(SavedToken));
@@ -235,21 +256,20 @@ DELTARELAY_DEVICE void save_rows(const ScanContext<Config>& context, const Chunk
   commit_stores();
 }
 
-/// The producer's last step. The first two warps have the least of the triangles to do, so they take the scales.
+/// The producer's last step.
 template <class Config>
-DELTARELAY_DEVICE void hand_over(const ScanContext<Config>& context, int turn) {
+DELTARELAY_DEVICE void hand_over(const ScanContext<Config>& context, unsigned turn) {
   ScanMemory<Config>& memory = context.memory;
-  if (context.role.warp < 2) publish_scales(context, turn, thread_index() % kChunk);
-  if (const int length = memory.ticket(turn).step.chunk.length; length < kChunk) {
+  const Chunk chunk = memory.ticket(turn).step.chunk;
+  if (const int length = chunk.length; length < kChunk) [[unlikely]] {
     memory.values_loaded.wait(turn);
     for (auto& tile : memory.stages[turn % 2].values) clear_tail(tile, length);
     if (Config::kLoadsTriangles) clear_tail(memory.stages[turn % 2].inverse, length);
     if (Config::kLoadsTriangles) clear_tail(memory.stages[turn % 2].scores, length);
   }
-  const Chunk chunk = memory.ticket(turn).step.chunk;
   fence_shared_for_async();
   arrive_as_warp(memory.prepared[turn]);
-  if (context.saving() && lane_index() == 0) save_rows(context, chunk, turn);
+  if (context.saving()) save_rows(context, chunk, turn);
 }
 
 }  // namespace deltarelay::cuda::hopper

@@ -10,11 +10,16 @@ struct StateSummaryStep {
 
   static constexpr int kSplitSteps = 4;
 
-  /// Writes a block as it is rounded or, as the second `part`, what that leaves out.
-  DELTARELAY_DEVICE static void store_part(Tile<E>& tile, int warp, int b, const Block& block, int part) {
-    Operand<E> rounded = round_to<E>(block);
-    if (part == 1) rounded = round_to<E>(block - widen(rounded));
-    store_block(tile, warp, b, rounded);
+  /// Writes `block(b)` for a strip as it is rounded or, as the second `part`, what that leaves out.
+  template <class Blocks>
+  DELTARELAY_DEVICE static void store_part(Tile<E>& tile, int warp, int part, Blocks block) {
+    OperandStrip<E> rounded;
+    for_each_block([&](int b) {
+      rounded[b] = round_to<E>(block(b));
+      if (part == 0) return;
+      store_block(tile, warp, b, round_to<E>(block(b) - widen(rounded[b])));
+    });
+    if (part == 0) store_rows(tile, warp, rounded);
   }
 
   /// dU = Ke M^T, and M^T = diag(gamma) M^T. The rounding of a small M no longer matters beside what S holds by then.
@@ -22,12 +27,12 @@ struct StateSummaryStep {
     const TilePair<E>& exit_keys = turn.memory.exit_keys(turn.number);
     TilePair<E>& remainder = turn.memory.queries(turn.role.group);  // this kernel reads no queries
     const auto store = [&](TilePair<E>& tiles, int part) {
-      transition.visit([&](const Block& block, int column) {
-        store_part(tiles[column / kTile], turn.role.warp, column % kTile / kBlock, block, part);
-      });
+      store_part(tiles[0], turn.role.warp, part, [&](int b) { return transition.strips[0][b]; });
+      store_part(tiles[1], turn.role.warp, part, [&](int b) { return transition.strips[1][b]; });
     };
     store(turn.rounded_state(), 0);
-    const bool split = turn.exists() && turn.ticket().transition == Transition::large;
+    turn.memory.keys_loaded.wait(turn.number);
+    const bool split = turn.ticket().transition == Transition::large;
     if (split) store(remainder, 1);
     fence_shared_for_async();
     turn.wait_until_prepared();
@@ -53,15 +58,13 @@ struct StateSummaryStep {
     Strip gradient;
     exit_gradient(gradient, turn, transition);
 
-    // dV = diag(beta) T^T dU. M^T can lose only K directions, so dV is large, and worth splitting, in a few chunks
-    // only.
+    // dV = W + (N diag(beta))^T W, where W = diag(beta) dU. M^T can lose only K directions, so dV is large, and worth
+    // splitting, in a few chunks only.
     const int parts = turn.ticket().piece_step < kSplitSteps ? 2 : 1;
-    for_each_block([&](int b) {
-      gradient[b] = gradient[b] * column_values(scales.write + b * kBlock);
-      const Block weighted = gradient[b] * column_values(scales.beta + b * kBlock);
-      store_part(left[0], warp, b, weighted, 0);
-      if (parts == 2) store_part(left[1], warp, b, weighted, 1);
-    });
+    const auto block = [&](int b) { return gradient[b]; };
+    scale_columns(gradient, scales.write);
+    store_part(left[0], warp, 0, block);
+    if (parts == 2) store_part(left[1], warp, 1, block);
     fence_shared_for_async();
     turn.role.sync();
     DELTARELAY_NO_UNROLL
@@ -71,15 +74,12 @@ struct StateSummaryStep {
       commit_products();
       finish(gradient);
     }
-    scale_columns(gradient, scales.beta);
 
     // S += dV^T V;  M^T = diag(gamma) M^T - K+^T dV
     turn.wait_for_values();
     const auto update = [&](int part) {
-      for_each_block([&](int b) {
-        store_part(left[0], warp, b, gradient[b], part);
-        store_part(left[1], warp, b, gradient[b] * column_values(scales.read + b * kBlock), part);
-      });
+      store_part(left[1], warp, part, [&](int b) { return gradient[b] * column_values(scales.read + b * kBlock); });
+      store_part(left[0], warp, part, block);
       fence_shared_for_async();
       turn.role.sync();
       begin(offset.strips[0], offset.strips[1], transition.strips[0], transition.strips[1]);

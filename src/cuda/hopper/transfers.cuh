@@ -28,8 +28,9 @@ struct Role {
   [[nodiscard]] DELTARELAY_DEVICE int index() const { return 4 * group + warp; }
   [[nodiscard]] DELTARELAY_DEVICE bool leads() const { return warp == 0 && lane_index() == 0; }
   DELTARELAY_DEVICE void sync() const { sync_barrier(1 + group, kWarpgroup); }
+  /// The ballot tells the assembler that the lanes agree.
   [[nodiscard]] DELTARELAY_DEVICE bool sync_all(bool vote) const {
-    return sync_barrier_all(1 + group, kWarpgroup, vote);
+    return __ballot_sync(kAllLanes, sync_barrier_all(1 + group, kWarpgroup, vote)) != 0;
   }
 };
 
@@ -51,6 +52,7 @@ DELTARELAY_DEVICE void prefetch_pair(const TensorMap& map, const Chunk& chunk, i
 
 /// KDA's g, whose map counts 16 bits as a column.
 DELTARELAY_DEVICE void prefetch_gates(const TensorMap& map, DType dtype, const Chunk& chunk, int head) {
+  DELTARELAY_NO_UNROLL
   for (int tile = 0; tile < float_bytes(dtype); ++tile) prefetch_tile(map, coordinates(chunk, head, tile));
 }
 
@@ -64,22 +66,25 @@ DELTARELAY_DEVICE void clear_tail(Tile<E>& tile, int length) {
   }
 }
 
-/// Stores half of a chunk's columns, or adds them to what is there. A whole warp calls this; lane 0 then commits and
-/// waits for its stores.
+/// Stores a chunk, or adds it to what is there. A whole warp calls this, and then commits and waits for its stores.
 template <class E>
-DELTARELAY_DEVICE void store_tile(const TensorMap& map, const TokenTensor& tensor, const Chunk& chunk, int head,
-                                  int half, const Tile<E>& tile, bool add = false) {
-  if (chunk.length == kChunk) {
-    if (lane_index() == 0 && add) add_tile_async(map, coordinates(chunk, head, half), &tile);
-    if (lane_index() == 0 && !add) store_tile_async(map, coordinates(chunk, head, half), &tile);
+DELTARELAY_DEVICE void store_pair(const TensorMap& map, const TokenTensor& tensor, const Chunk& chunk, int head,
+                                  const TilePair<E>& tiles, bool add = false) {
+  if (chunk.length == kChunk) [[likely]] {
+    if (!is_elected()) return;
+    DELTARELAY_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      if (add) add_tile_async(map, coordinates(chunk, head, half), &tiles[half]);
+      if (!add) store_tile_async(map, coordinates(chunk, head, half), &tiles[half]);
+    }
     return;
   }
-  const int column = lane_index() % 8 * 8;
-  E* place = static_cast<E*>(tensor.data) + offset_of(tensor, chunk, head, lane_index() / 8, half * kTile + column);
+  const int column = lane_index() % 16 * 8;
+  E* place = static_cast<E*>(tensor.data) + offset_of(tensor, chunk, head, lane_index() / 16, column);
   DELTARELAY_NO_UNROLL
-  for (int row = lane_index() / 8; row < chunk.length; row += 4, place += 4 * tensor.token_stride) {
-    const uint4 vector = *reinterpret_cast<const uint4*>(tile.at(row, column));
-    if (add) add_vector<std::is_same_v<E, Bfloat16>>(place, vector);
+  for (int row = lane_index() / 16; row < chunk.length; row += 2, place += 2 * tensor.token_stride) {
+    const uint4 vector = *reinterpret_cast<const uint4*>(tiles[column / kTile].at(row, column % kTile));
+    if (add) add_vector<kIsBfloat16<E>>(place, vector);
     if (!add) *reinterpret_cast<uint4*>(place) = vector;
   }
 }

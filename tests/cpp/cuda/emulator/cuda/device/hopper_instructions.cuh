@@ -19,6 +19,9 @@ struct alignas(8) PhaseBarrier {
   void wait(int phase);
 };
 
+inline bool is_elected() { return thread_index() % 32 == 0; }
+
+inline void wait_for_previous_kernel() {}
 inline void fence_shared_for_async() {}
 inline void fence_all_for_async() {}
 
@@ -39,7 +42,6 @@ void store_bytes_async(void* destination, const void* source, int bytes);
 
 inline void prefetch_tile(const TensorMap& /*map*/, TileCoordinates /*at*/) {}
 
-inline void prefetch_sector(const void* /*source*/) {}
 inline void prefetch_bytes(const void* source, int bytes) {
   if ((reinterpret_cast<uintptr_t>(source) | bytes) % 16 != 0) emulator::fail("a prefetch is misaligned");
 }

@@ -39,6 +39,8 @@ inline bool sync_barrier_all(int barrier, int threads, bool vote) {
   return emulator::meet_barrier(barrier, threads, vote);
 }
 
+inline void allow_next_kernel() {}
+
 void move_matrices(uint32_t* r, void* row, bool transpose, bool store);
 
 template <bool kTranspose>
