@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -160,12 +161,15 @@ def test_bench_saves_each_row_and_keeps_the_forward_of_a_refused_backward(cudnn,
     assert (row["both_ms"], row["error"]) == (None, "NotImplementedError: no backward")
 
 
-def test_each_shape_makes_triton_tune_again(monkeypatch):
+@pytest.mark.parametrize("replay", [False, True])
+def test_each_shape_makes_triton_tune_again(monkeypatch, replay):
     triton = pytest.importorskip("triton")
     from deltarelay._bench import fla_tuning
 
     monkeypatch.setenv("FLA_CACHE_RESULTS", "1")
     tuner = triton.runtime.Autotuner(lambda: None, [], [], [], None, None)
     tuner.cache["another shape"] = triton.Config({})
-    fla_tuning.forget()
+    monkeypatch.setattr(triton.runtime.Autotuner, "prune_configs", triton.runtime.Autotuner.prune_configs)
+    fla_tuning.pin("gdn-long") if replay else fla_tuning.forget()
     assert not tuner.cache
+    assert os.environ["FLA_CACHE_RESULTS"] == "0"

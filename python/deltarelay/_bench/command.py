@@ -112,9 +112,10 @@ def _contenders(arguments: argparse.Namespace, name: str, regime: str) -> Iterat
         from . import fla_tuning  # It needs Triton.
 
         fla_tuning.keep_assembler()
-        fla_tuning.forget()
         if arguments.fla_replay:
             fla_tuning.pin(name)
+        else:
+            fla_tuning.forget()
         yield "fla", lambda shape: implementations.fla(shape, device, regime, arguments.fla_skip_triton_check)
     if "flash_qla" in arguments.peers and SHAPES[name].rule == "gdn":
         yield "flash_qla", lambda shape: implementations.flash_qla(shape, device)

@@ -31,6 +31,7 @@ def forget() -> None:
 
 def pin(shape_name: str) -> None:
     """Tries only the winners recorded on an H100. A kernel with none (another FLA release) is tuned as usual."""
+    forget()
     winners = _WINNERS.get(shape_name, {})
 
     def candidates(tuner: Any, kwargs: dict[str, object]) -> list[object]:
