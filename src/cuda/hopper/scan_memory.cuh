@@ -60,9 +60,11 @@ struct Ticket {
   Transition transition;  ///< In a summary, as it was some turns ago; it comes with k. A faded one ends the piece.
 };
 
-/// A barrier for each of `kSlots` turns in flight, which is a power of two.
+/// A barrier for each of `kSlots` turns in flight.
 template <int kSlots>
 struct TurnBarrier {
+  static_assert(std::has_single_bit(unsigned{kSlots}));
+
   PhaseBarrier slots[kSlots];
 
   DELTARELAY_DEVICE void initialize(int arrivals) {

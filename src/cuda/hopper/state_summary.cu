@@ -16,8 +16,7 @@ struct StateSummaryStep {
     OperandStrip<E> rounded;
     for_each_block([&](int b) {
       rounded[b] = round_to<E>(block(b));
-      if (part == 0) return;
-      store_block(tile, warp, b, round_to<E>(block(b) - widen(rounded[b])));
+      if (part != 0) store_block(tile, warp, b, round_to<E>(block(b) - widen(rounded[b])));
     });
     if (part == 0) store_rows(tile, warp, rounded);
   }
