@@ -28,8 +28,8 @@ target_compile_options(deltarelay_options INTERFACE
 add_library(deltarelay_internal STATIC
   src/core/checker.cpp
   src/core/tensor.cpp
-  src/ops/attention_band.cpp
-  src/ops/backends.cpp
+  src/interface/attention_band.cpp
+  src/launch/backends.cpp
   src/parallel/agreement.cpp
   src/parallel/attention_balance.cpp
   src/parallel/attention_executor.cpp
@@ -70,7 +70,7 @@ add_library(deltarelay SHARED
   src/ops/documents.cpp
   src/ops/gather.cpp
   src/ops/slots.cpp
-  src/ops/system.cpp
+  src/launch/system.cpp
   src/ops/values.cpp
   src/parallel/context.cpp
   src/parallel/forecast.cpp)

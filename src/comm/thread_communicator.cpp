@@ -8,7 +8,7 @@
 
 #include "core/checker.h"
 #include "deltarelay/communicator.h"
-#include "ops/backends.h"
+#include "launch/backends.h"
 
 namespace deltarelay {
 namespace {

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "ops/kernels.h"
+#include "interface/kernels.h"
 
 namespace deltarelay::cpu {
 

@@ -3,7 +3,7 @@
 #include <cstddef>
 
 #include "cpu/tasks.h"
-#include "ops/kernels.h"
+#include "interface/kernels.h"
 
 namespace deltarelay::cpu {
 

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <cstdint>
 
-#include "ops/sequences.h"
+#include "interface/sequences.h"
 
 namespace deltarelay::cpu {
 namespace {

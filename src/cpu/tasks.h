@@ -6,8 +6,8 @@
 
 #include "cpu/tiles.h"
 #include "deltarelay/tensor.h"
-#include "ops/delta_rule_params.h"
-#include "ops/kernels.h"
+#include "interface/delta_rule_params.h"
+#include "interface/kernels.h"
 
 namespace deltarelay::cpu {
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cpu/tasks.h"
-#include "ops/kernels.h"
+#include "interface/kernels.h"
 
 namespace deltarelay::cpu {
 

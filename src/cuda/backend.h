@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <string>
 
-#include "ops/kernels.h"
+#include "interface/kernels.h"
 
 namespace deltarelay::cuda {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/kernels.h"
+#include "interface/kernels.h"
 
 namespace deltarelay::cuda {
 

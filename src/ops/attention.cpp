@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "deltarelay/context.h"
+#include "launch/launcher.h"
 #include "ops/comparison.h"
-#include "ops/launcher.h"
 #include "parallel/attention_executor.h"
 
 namespace deltarelay {

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "ops/backends.h"
+#include "launch/backends.h"
 #include "parallel/executor.h"
 #include "parallel/ulysses.h"
 

@@ -6,7 +6,7 @@
 
 #include "core/checker.h"
 #include "deltarelay/delta_rule.h"
-#include "ops/delta_rule_params.h"
+#include "interface/delta_rule_params.h"
 #include "ops/documents.h"
 
 namespace deltarelay {

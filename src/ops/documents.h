@@ -6,7 +6,7 @@
 
 #include "core/checker.h"
 #include "deltarelay/context.h"
-#include "ops/launcher.h"
+#include "launch/launcher.h"
 
 namespace deltarelay {
 

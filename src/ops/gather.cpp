@@ -2,9 +2,9 @@
 #include <algorithm>
 
 #include "deltarelay/context.h"
+#include "launch/launcher.h"
 #include "ops/comparison.h"
 #include "ops/documents.h"
-#include "ops/launcher.h"
 #include "parallel/schedule.h"
 
 namespace deltarelay {

@@ -5,8 +5,8 @@
 
 #include "core/checker.h"
 #include "deltarelay/serving.h"
+#include "interface/sequences.h"
 #include "ops/documents.h"
-#include "ops/sequences.h"
 
 namespace deltarelay {
 

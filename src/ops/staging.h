@@ -3,8 +3,8 @@
 #include <utility>
 #include <vector>
 
+#include "launch/launcher.h"
 #include "ops/documents.h"
-#include "ops/launcher.h"
 
 namespace deltarelay {
 

@@ -4,8 +4,8 @@
 #include <cmath>
 #include <limits>
 
+#include "interface/sequences.h"
 #include "ops/documents.h"
-#include "ops/sequences.h"
 
 namespace deltarelay {
 namespace {

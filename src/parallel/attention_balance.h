@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "ops/attention_kernels.h"
+#include "interface/attention_kernels.h"
 #include "parallel/layout.h"
 #include "parallel/token_set.h"
 

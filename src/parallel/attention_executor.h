@@ -1,7 +1,7 @@
 // Runs an attention plan. The parameters hold this rank's shard, and no segments.
 #pragma once
 
-#include "ops/launcher.h"
+#include "launch/launcher.h"
 #include "parallel/attention_plan.h"
 #include "parallel/schedule.h"
 

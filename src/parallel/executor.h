@@ -3,8 +3,8 @@
 
 #include <cstddef>
 
-#include "ops/delta_rule_params.h"
-#include "ops/launcher.h"
+#include "interface/delta_rule_params.h"
+#include "launch/launcher.h"
 #include "parallel/schedule.h"
 
 namespace deltarelay::parallel {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "deltarelay/context.h"
-#include "ops/attention_kernels.h"
+#include "interface/attention_kernels.h"
 #include "parallel/costs.h"
 
 namespace deltarelay::parallel {

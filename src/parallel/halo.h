@@ -3,8 +3,8 @@
 
 #include <cstddef>
 
-#include "ops/convolution_kernels.h"
-#include "ops/launcher.h"
+#include "interface/convolution_kernels.h"
+#include "launch/launcher.h"
 #include "parallel/schedule.h"
 
 namespace deltarelay::parallel {

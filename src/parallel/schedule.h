@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "deltarelay/communicator.h"
-#include "ops/launcher.h"
+#include "launch/launcher.h"
 #include "parallel/attention_plan.h"
 #include "parallel/layout.h"
 #include "parallel/plan.h"

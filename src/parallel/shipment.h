@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "ops/launcher.h"
+#include "launch/launcher.h"
 #include "parallel/attention_plan.h"
 #include "parallel/schedule.h"
 

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "ops/launcher.h"
+#include "launch/launcher.h"
 #include "parallel/layout.h"
 
 namespace deltarelay::parallel {

@@ -4,7 +4,7 @@
 
 #include "cpu/attention/tasks.h"
 #include "cpu/backend.h"
-#include "ops/attention_kernels.h"
+#include "interface/attention_kernels.h"
 
 namespace deltarelay::cpu {
 

@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "ops/attention_band.h"
+#include "interface/attention_band.h"
 
 namespace deltarelay::cpu::attention {
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cpu/backend.h"
-#include "ops/convolution_kernels.h"
+#include "interface/convolution_kernels.h"
 
 namespace deltarelay::cpu {
 

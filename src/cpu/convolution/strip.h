@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "cpu/convolution/rows.h"
-#include "ops/convolution_documents.h"
+#include "interface/convolution_documents.h"
 
 namespace deltarelay::cpu::convolution {
 

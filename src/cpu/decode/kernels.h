@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cpu/backend.h"
-#include "ops/decode_kernels.h"
+#include "interface/decode_kernels.h"
 
 namespace deltarelay::cpu {
 

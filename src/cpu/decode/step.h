@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "ops/delta_rule_params.h"
+#include "interface/delta_rule_params.h"
 
 namespace deltarelay::cpu::decode {
 

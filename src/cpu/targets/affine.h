@@ -4,7 +4,7 @@
 
 #include "cpu/simd/product.h"
 #include "cpu/simd/window.h"
-#include "ops/kernels.h"
+#include "interface/kernels.h"
 
 namespace deltarelay::cpu::DELTARELAY_TARGET {
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "cuda/runtime.h"
-#include "ops/attention_band.h"
+#include "interface/attention_band.h"
 
 namespace deltarelay::cuda::attention {
 

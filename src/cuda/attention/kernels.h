@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "cuda/backend.h"
-#include "ops/attention_kernels.h"
+#include "interface/attention_kernels.h"
 
 namespace deltarelay::cuda {
 

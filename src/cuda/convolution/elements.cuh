@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/device/numbers.cuh"
-#include "ops/convolution_documents.h"
+#include "interface/convolution_documents.h"
 
 namespace deltarelay::cuda::convolution {
 

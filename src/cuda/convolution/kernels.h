@@ -1,7 +1,7 @@
 // The convolution on a GPU. This header needs no CUDA header.
 #pragma once
 
-#include "ops/convolution_kernels.h"
+#include "interface/convolution_kernels.h"
 
 namespace deltarelay::cuda {
 

@@ -1,7 +1,7 @@
 // Decoding on a GPU. This header needs no CUDA header.
 #pragma once
 
-#include "ops/decode_kernels.h"
+#include "interface/decode_kernels.h"
 
 namespace deltarelay::cuda {
 

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "cuda/delta_rule/activations.cuh"
-#include "ops/decode_kernels.h"
+#include "interface/decode_kernels.h"
 
 namespace deltarelay::cuda::decode {
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "deltarelay/tensor.h"
-#include "ops/delta_rule_params.h"
+#include "interface/delta_rule_params.h"
 
 namespace deltarelay::cuda {
 

@@ -7,7 +7,7 @@
 #include "cuda/delta_rule/arguments.h"
 #include "cuda/delta_rule/reductions.h"
 #include "cuda/runtime.h"
-#include "ops/kernels.h"
+#include "interface/kernels.h"
 
 namespace deltarelay::cuda {
 

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "ops/attention_kernels.h"
+#include "interface/attention_kernels.h"
 #include "support/guarded_tensor.h"
 
 namespace deltarelay::testing {

@@ -6,7 +6,7 @@
 #include <string>
 
 #include "deltarelay/tensor.h"
-#include "ops/kernels.h"
+#include "interface/kernels.h"
 
 namespace deltarelay::testing {
 

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "ops/delta_rule_params.h"
+#include "interface/delta_rule_params.h"
 #include "support/guarded_tensor.h"
 
 namespace deltarelay::testing {

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "ops/attention_kernels.h"
+#include "interface/attention_kernels.h"
 
 namespace deltarelay {
 

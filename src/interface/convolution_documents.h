@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "ops/convolution_kernels.h"
+#include "interface/convolution_kernels.h"
 
 namespace deltarelay::convolution {
 

@@ -4,8 +4,8 @@
 
 #include <cstddef>
 
-#include "ops/delta_rule_params.h"
-#include "ops/sequences.h"
+#include "interface/delta_rule_params.h"
+#include "interface/sequences.h"
 
 namespace deltarelay {
 

@@ -3,10 +3,10 @@
 
 #include "core/checker.h"
 #include "cpu/backend.h"
-#include "ops/attention_kernels.h"
-#include "ops/convolution_kernels.h"
-#include "ops/decode_kernels.h"
-#include "ops/kernels.h"
+#include "interface/attention_kernels.h"
+#include "interface/convolution_kernels.h"
+#include "interface/decode_kernels.h"
+#include "interface/kernels.h"
 
 namespace deltarelay {
 

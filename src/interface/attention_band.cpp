@@ -1,4 +1,4 @@
-#include "ops/attention_band.h"
+#include "interface/attention_band.h"
 
 namespace deltarelay {
 

@@ -8,7 +8,7 @@
 #include "core/arena.h"
 #include "core/checker.h"
 #include "core/views.h"
-#include "ops/backends.h"
+#include "launch/backends.h"
 
 namespace deltarelay {
 

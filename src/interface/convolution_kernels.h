@@ -7,7 +7,7 @@
 #include <cstdint>
 
 #include "deltarelay/tensor.h"
-#include "ops/sequences.h"
+#include "interface/sequences.h"
 
 namespace deltarelay {
 

@@ -1,7 +1,7 @@
 #include "deltarelay/system.h"
 
 #include "cuda/backend.h"
-#include "ops/backends.h"
+#include "launch/backends.h"
 
 namespace deltarelay {
 

@@ -1,4 +1,4 @@
-#include "ops/backends.h"
+#include "launch/backends.h"
 
 #include <array>
 #include <cstdlib>

@@ -5,7 +5,7 @@
 #include <cstddef>
 
 #include "deltarelay/tensor.h"
-#include "ops/delta_rule_params.h"
+#include "interface/delta_rule_params.h"
 
 namespace deltarelay {
 
