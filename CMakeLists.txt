@@ -53,7 +53,7 @@ target_link_libraries(deltarelay_internal PUBLIC deltarelay_options)
 add_subdirectory(src/cpu)
 add_subdirectory(src/cpu/attention)
 add_subdirectory(src/cpu/convolution)
-add_subdirectory(src/cpu/decode)
+add_subdirectory(src/cpu/delta_rule/decode)
 add_subdirectory(src/cuda)
 
 find_package(Threads REQUIRED)

@@ -1,7 +1,7 @@
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 add_library(deltarelay_cpu OBJECT
-  backend.cpp delta_rule_kernels.cpp huge_pages.cpp schedule.cpp tensor_kernels.cpp threads.cpp)
+  backend.cpp delta_rule/kernels.cpp delta_rule/schedule.cpp huge_pages.cpp tensor_kernels.cpp threads.cpp)
 target_link_libraries(deltarelay_cpu PRIVATE deltarelay_options OpenMP::OpenMP_CXX)
 target_sources(deltarelay_internal PRIVATE $<TARGET_OBJECTS:deltarelay_cpu>)
 target_link_libraries(deltarelay_internal PUBLIC OpenMP::OpenMP_CXX)

@@ -1,7 +1,7 @@
 #include "cpu/backend.h"
 
-#include "cpu/delta_rule_kernels.h"
-#include "cpu/tasks.h"
+#include "cpu/delta_rule/kernels.h"
+#include "cpu/delta_rule/tasks.h"
 #include "cpu/tensor_kernels.h"
 
 namespace deltarelay::cpu {

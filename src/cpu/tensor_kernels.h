@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cpu/tasks.h"
+#include "cpu/delta_rule/tasks.h"
 #include "interface/kernels.h"
 
 namespace deltarelay::cpu {

@@ -1,6 +1,6 @@
 #include "cuda/backend.h"
 
-#include "cuda/families.h"
+#include "cuda/delta_rule/families.h"
 
 namespace deltarelay::cuda {
 namespace {

@@ -7,11 +7,11 @@
 
 #include "cpu/attention/kernels.h"
 #include "cpu/convolution/kernels.h"
-#include "cpu/decode/kernels.h"
+#include "cpu/delta_rule/decode/kernels.h"
 #include "cuda/attention/kernels.h"
 #include "cuda/backend.h"
 #include "cuda/convolution/kernels.h"
-#include "cuda/decode/kernels.h"
+#include "cuda/delta_rule/decode/kernels.h"
 
 namespace deltarelay {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
+#include "cpu/delta_rule/tasks.h"
 #include "cpu/simd/window.h"
-#include "cpu/tasks.h"
 
 namespace deltarelay::cpu::DELTARELAY_TARGET {
 

@@ -4,8 +4,8 @@
 #include "cpu/delta_rule/backward.h"
 #include "cpu/delta_rule/forward.h"
 #include "cpu/delta_rule/summaries.h"
+#include "cpu/delta_rule/tasks.h"
 #include "cpu/targets/affine.h"
-#include "cpu/tasks.h"
 
 namespace deltarelay::cpu::DELTARELAY_TARGET {
 

@@ -5,9 +5,9 @@
 #include <random>
 
 #include "cpu/convolution/kernels.h"
-#include "cpu/decode/kernels.h"
+#include "cpu/delta_rule/decode/kernels.h"
 #include "cuda/convolution/kernels.h"
-#include "cuda/decode/kernels.h"
+#include "cuda/delta_rule/decode/kernels.h"
 #include "machine.h"
 #include "support/errors.h"
 #include "support/guarded_tensor.h"

@@ -14,7 +14,7 @@
 #include <vector>
 
 #include "cpu/backend.h"
-#include "cpu/delta_rule_kernels.h"
+#include "cpu/delta_rule/kernels.h"
 #include "cpu/tensor_kernels.h"
 #include "cpu/threads.h"
 #include "suite/kernel_test.h"

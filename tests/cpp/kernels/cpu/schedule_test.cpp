@@ -1,4 +1,4 @@
-#include "cpu/schedule.h"
+#include "cpu/delta_rule/schedule.h"
 
 #include <gtest/gtest.h>
 

@@ -1,0 +1,180 @@
+// Lays out the general kernels' memory, and launches them in order.
+#include "cuda/delta_rule/passes.h"
+
+#include "cuda/backend.h"
+#include "cuda/delta_rule/families.h"
+#include "cuda/delta_rule/general/kernels.h"
+
+namespace deltarelay::cuda::general {
+namespace {
+
+constexpr int kTileSize = 64;
+constexpr int kBlocksPerMultiprocessor = 2;
+
+int round_up(int size, int multiple) { return (size + multiple - 1) / multiple * multiple; }
+
+/// [B, T, HV, width], with rows padded to whole vectors.
+TokenTensor take_tokens(const DeltaRuleProblem& problem, int width, Arena& arena) {
+  const TensorView view = arena.take_tensor(operand_type(problem.k.dtype, problem.key_dim), {},
+                                            {problem.batch, problem.value_heads, problem.tokens, round_up(width, 8)});
+  return token_tensor(view.transpose(1, 2));
+}
+
+void* take_checkpoints(const DeltaRuleProblem& problem, Arena& arena) {
+  return arena
+      .take_tensor(operand_type(problem.k.dtype, problem.key_dim), {},
+                   {problem.batch * problem.tokens / kChunk, problem.value_heads,
+                    round_up(problem.value_dim, kTileSize), round_up(problem.key_dim, kTileSize)})
+      .data;
+}
+
+struct Saved {
+  void* states;
+  TokenTensor solved;
+
+  Saved(const DeltaRuleProblem& problem, Arena& arena)
+      : states(take_checkpoints(problem, arena)), solved(take_tokens(problem, problem.value_dim, arena)) {}
+};
+
+/// The arguments that every scan has.
+ScanArguments plan_common(const DeltaRuleProblem& source, Arena& arena) {
+  Problem problem = device_problem(source);
+  problem.schedule.set_ranges(
+      choose_ranges(problem, problem.value_heads * round_up(problem.value_dim, kTileSize) / kTileSize,
+                    kBlocksPerMultiprocessor * device_properties(source.k.device.index).multiprocessors));
+  Prepared prepared{.queries = problem.q, .keys = problem.k, .exit_keys = problem.k};
+  if (source.decay_per_channel) {
+    if (source.q.present()) prepared.queries = take_tokens(source, source.key_dim, arena);
+    prepared.keys = take_tokens(source, source.key_dim, arena);
+    prepared.exit_keys = take_tokens(source, source.key_dim, arena);
+  }
+  prepared.triangles = take_tokens(source, 2 * kChunk, arena);
+  const std::size_t records = static_cast<std::size_t>(problem.schedule.slots) * problem.value_heads;
+  prepared.scalars = arena.take<float>(records * kChunkScalars);
+  prepared.norms = arena.take<float>(records * 2 * kChunk);
+  return {.problem = problem, .prepared = prepared};
+}
+
+/// A summary runs against its flow, so that it can stop where the state has faded.
+void summarize(const ScanArguments& scan, const FoldArguments& fold, void* stream) {
+  if (!fold.summaries.whole_documents && !scan.problem.schedule.cuts_documents()) return;
+  const ScanArguments summary{.problem = scan.problem,
+                              .prepared = scan.prepared,
+                              .summaries = fold.summaries,
+                              .summarize = true,
+                              .grad_output = scan.grad_output};
+  (fold.summaries.flow == Flow::forward ? scan_backward : scan_forward)(summary, stream);
+  fold_summaries(fold, stream);
+}
+
+struct SummaryPass {
+  ScanArguments scan;
+  FoldArguments fold;
+
+  void run(void* stream) const {
+    prepare({scan.problem, scan.prepared}, stream);
+    summarize(scan, fold, stream);
+  }
+};
+
+struct ForwardPass : SummaryPass {
+  void run(void* stream) const {
+    SummaryPass::run(stream);
+    scan_forward(scan, stream);
+  }
+};
+
+struct BackwardPass : SummaryPass {
+  GradientArguments gradients;
+  ParameterArguments parameters;
+
+  void run(void* stream) const {
+    SummaryPass::run(stream);
+    scan_backward(scan, stream);
+    clear_shares(gradients.gradients, parameters, stream);
+    chunk_gradients(gradients, stream);
+    gather_shares(gradients, stream);
+    sum_parameter_shares(parameters, stream);
+  }
+};
+
+struct Family {
+  /// The ranges of a summary and of a scan need not agree.
+  static std::size_t range_summary_bytes(const DeltaRuleProblem& /*problem*/) { return 0; }
+
+  static std::size_t saved_bytes(const DeltaRuleProblem& problem) {
+    Arena arena;
+    const Saved saved(problem, arena);
+    return arena.bytes();
+  }
+
+  static ForwardPass plan(const DeltaRuleForwardParams& params, Arena& arena) {
+    ForwardPass pass{{.scan = plan_common(params.problem, arena)}};
+    pass.fold =
+        plan_scan(pass.scan.problem, params.problem, Flow::forward, params.initial_state, params.final_state, arena);
+    pass.scan.boundaries = pass.fold.boundaries;
+    pass.scan.output = token_tensor(params.output);
+    if (params.save_for_backward) {
+      Arena saved_arena(params.saved);
+      const Saved saved(params.problem, saved_arena);
+      pass.scan.checkpoints = saved.states;
+      pass.scan.solved = saved.solved;
+    }
+    return pass;
+  }
+
+  static BackwardPass plan(const DeltaRuleBackwardParams& params, Arena& arena) {
+    const DeltaRuleProblem& source = params.problem;
+    BackwardPass pass{{.scan = plan_common(source, arena)}};
+    ScanArguments& scan = pass.scan;
+    pass.fold =
+        plan_scan(scan.problem, source, Flow::backward, params.grad_final_state, params.grad_initial_state, arena);
+    scan.boundaries = pass.fold.boundaries;
+    scan.grad_output = token_tensor(params.grad_output);
+    scan.output = token_tensor(params.grad_v);
+    scan.solved = take_tokens(source, source.value_dim, arena);
+    scan.checkpoints = take_checkpoints(source, arena);
+
+    Arena saved_arena(params.saved);
+    const Saved saved(source, saved_arena);
+    pass.gradients = {.problem = scan.problem,
+                      .prepared = scan.prepared,
+                      .initial_state = state_tensor(params.initial_state),
+                      .grad_final_state = state_tensor(params.grad_final_state),
+                      .states = saved.states,
+                      .grad_states = scan.checkpoints,
+                      .grad_output = scan.grad_output,
+                      .solved = saved.solved,
+                      .grad_solved = scan.solved};
+    // KDA's decayed tiles are free once the scan has run.
+    pass.gradients.query_shares =
+        source.decay_per_channel ? scan.prepared.queries : take_tokens(source, source.key_dim, arena);
+    pass.gradients.key_shares =
+        source.decay_per_channel ? scan.prepared.keys : take_tokens(source, source.key_dim, arena);
+    pass.gradients.gradients =
+        plan_gradients(params, scan.problem.schedule.slots, source.key_dim, arena, pass.parameters);
+    return pass;
+  }
+
+  static SummaryPass plan(const StateSummaryParams& params, Arena& arena) {
+    SummaryPass pass{.scan = plan_common(params.problem, arena)};
+    pass.fold = plan_summary(pass.scan.problem, params.problem, Flow::forward, params.state, params.transition, arena);
+    return pass;
+  }
+
+  static SummaryPass plan(const GradientSummaryParams& params, Arena& arena) {
+    SummaryPass pass{.scan = plan_common(params.problem, arena)};
+    pass.scan.grad_output = token_tensor(params.grad_output);
+    pass.fold = plan_summary(pass.scan.problem, params.problem, Flow::backward, params.gradient, {}, arena);
+    return pass;
+  }
+};
+
+}  // namespace
+
+const DeltaRuleKernels& kernels() {
+  static const FamilyKernels<Planned<Family>> instance;
+  return instance;
+}
+
+}  // namespace deltarelay::cuda::general

@@ -1,0 +1,153 @@
+// What the two scans share. A block holds 64 columns of one head's state, transposed: 16 rows of S^T in the float32
+// registers of each warp. Columns evolve independently, so warps share nothing but the tiles that they read.
+#pragma once
+
+#include "cuda/delta_rule/activations.cuh"
+#include "cuda/delta_rule/general/kernels.h"
+#include "cuda/delta_rule/general/tile_stream.cuh"
+#include "cuda/delta_rule/inversion.cuh"
+#include "cuda/delta_rule/states.cuh"
+#include "cuda/device/dispatch.cuh"
+
+namespace deltarelay::cuda::general {
+
+struct ChunkScalars {
+  TokenScales scales;
+  float decay[kMaxHeadDim];
+};
+static_assert(sizeof(ChunkScalars) == kChunkScalars * sizeof(float) && sizeof(ChunkScalars) == kWarpgroup * 16);
+
+template <class E>
+struct ScanMemory {
+  static constexpr int kSlots = kIsFloat<E> ? 4 : 8;
+  static constexpr int kPanels = 3 * kMaxHeadDim / kTile + 3;
+  static constexpr int kScalarSlots = 4;  // a chunk takes at least four tiles
+
+  TileRing<E, kSlots, kPanels> ring;
+  Tile<E> staging;
+  ChunkScalars scalars[kScalarSlots];
+};
+
+/// A block's place in the grid. A scan's state has the columns of one tile of V. A summary's has those of one tile of
+/// the identity, and it sums one tile of columns of the offset.
+struct ScanTask {
+  const ScanArguments& arguments;
+  int range;
+  int head;
+  int value_tile;
+  int state_tile;
+  int key_tiles;
+
+  DELTARELAY_DEVICE explicit ScanTask(const ScanArguments& all)
+      : arguments(all), key_tiles(tiles_of(all.problem.key_dim)) {
+    const int value_tiles = tiles_of(all.problem.value_dim);
+    int index = block_index();
+    value_tile = index % value_tiles;
+    index /= value_tiles;
+    state_tile = all.summarize ? index % key_tiles : value_tile;
+    index /= all.summarize ? key_tiles : 1;
+    head = index % all.problem.value_heads;
+    range = index / all.problem.value_heads;
+  }
+
+  [[nodiscard]] DELTARELAY_DEVICE int first_row() const { return state_tile * kTile + thread_index() / kWarp * kBlock; }
+
+  /// A panel that covers a piece.
+  template <class E>
+  [[nodiscard]] DELTARELAY_DEVICE Panel<E> panel(const TokenTensor& tensor, const Piece& piece, int tile) const {
+    const int own_head = tensor.heads == arguments.problem.value_heads ? head : head / arguments.problem.group;
+    return panel_of<E>(tensor, piece.chunk(0), piece.tokens, own_head, tile);
+  }
+
+  /// Stores this block's columns of a chunk's [tokens, V].
+  template <class E>
+  DELTARELAY_DEVICE void store(const TokenTensor& tensor, const Chunk& chunk, const Strip& strip,
+                               Tile<E>& staging) const {
+    store_transposed(staging, panel_of<E>(tensor, chunk, chunk.length, head, value_tile), strip);
+  }
+
+  template <class E>
+  DELTARELAY_DEVICE void save_checkpoint(int index, int key_tile, const OperandStrip<E>& state) const {
+    E* tile = static_cast<E*>(arguments.checkpoints) +
+              checkpoint_offset(arguments.problem, index, head, value_tile, key_tile);
+    DELTARELAY_UNROLL
+    for (int i = 0; i < 4 * kTileBlocks; ++i) {
+      const int row = thread_index() / kWarp * kBlock + block_row(2 * (i % 4));
+      const int column = i / 4 * kBlock + block_column(2 * (i % 4));
+      *reinterpret_cast<typename Operand<E>::Pair*>(tile + row * kTile + column) = state[i / 4].pair[i % 4];
+    }
+  }
+};
+
+/// Runs a `Scan` over this block's pieces. It has kFlow, and
+///   panels(task)                the number of tiles in a chunk,
+///   panel(task, piece, i)       where tile i of each comes from,
+///   step(task, piece, chunk, stream, scalars, staging, state, offset)
+template <class Scan, class E, int kKeyTiles>
+DELTARELAY_DEVICE void run_scan(const ScanArguments& arguments) {
+  constexpr Flow kFlow = Scan::kFlow;
+  const Problem& problem = arguments.problem;
+  const ScanTask task(arguments);
+  auto& memory = shared_memory<ScanMemory<E>>();
+  const Range range(problem.schedule, task.range);
+  const SummaryPieces summary_pieces{arguments.summaries, range};
+  zero_padding(problem.schedule, arguments.output);
+
+  for (int index = 0; index < (arguments.summarize ? summary_pieces.count() : range.documents()); ++index) {
+    const Piece piece = arguments.summarize ? summary_pieces[index] : range.piece(index, kFlow);
+    if (!piece.present) continue;
+    TileStream stream(
+        memory.ring, Scan::panels(task), piece.chunks(), kFlow, [&](int i) { return Scan::panel(task, piece, i); },
+        [&](int step) {
+          const int64_t record = static_cast<int64_t>(piece.chunk(step, kFlow).slot) * problem.value_heads + task.head;
+          copy_async(reinterpret_cast<float*>(&memory.scalars[step % memory.kScalarSlots]) + 4 * thread_index(),
+                     arguments.prepared.scalars + record * kChunkScalars + 4 * thread_index(), true);
+        });
+    WarpRows<kKeyTiles> state;
+    WarpRows<1> offset = {};
+    if (arguments.summarize) {
+      state.set_identity(task.first_row(), problem.key_dim, kTransitionScale);
+    } else {
+      state.load(inflow_of(arguments.boundaries, piece, kFlow, task.range, task.head).transposed(), task.first_row());
+    }
+    bool faded = false;
+    for (int step = 0; step < piece.chunks() && !faded; ++step) {
+      Scan::step(task, piece, piece.chunk(step, kFlow), stream, memory.scalars[step % memory.kScalarSlots],
+                 memory.staging, state, offset.strips[0]);
+      faded = arguments.summarize &&
+              sync_barrier_all(0, kWarpgroup, has_faded(arguments.summaries, state.squared_norm(), problem.key_dim));
+    }
+    Matrix destination = outflow_of(arguments.boundaries, piece, kFlow, task.head).transposed();
+    if (arguments.summarize) {
+      const SummaryPlace place = summary_place(arguments.summaries, problem, piece, task.range, task.head);
+      offset.store(place.offset, task.first_row(), task.value_tile * kTile, 1 / kTransitionScale);
+      if (task.value_tile != 0) continue;
+      const bool half =
+          sync_barrier_all(0, kWarpgroup, has_half_faded(arguments.summaries, state.squared_norm(), problem.key_dim));
+      if (place.fades != nullptr && thread_index() == 0)
+        place.fades[task.state_tile] = faded ? Fade::whole : half ? Fade::half : Fade::none;
+      destination = place.transition;
+    }
+    state.store(destination, task.first_row(), 0, faded ? 0 : arguments.summarize ? 1 / kTransitionScale : 1);
+  }
+  wait_for_copies<0>();
+}
+
+template <template <class, int> class Scan, class E, int kKeyTiles>
+__global__ void __launch_bounds__(kWarpgroup, 1) scan_kernel(const __grid_constant__ ScanArguments arguments) {
+  run_scan<Scan<E, kKeyTiles>, E, kKeyTiles>(arguments);
+}
+
+template <template <class, int> class Scan>
+void launch_scan(const ScanArguments& arguments, void* stream) {
+  const Problem& problem = arguments.problem;
+  const int key_tiles = (problem.key_dim + kTile - 1) / kTile;
+  const int parts = (problem.value_dim + kTile - 1) / kTile * (arguments.summarize ? key_tiles : 1);
+  with_element_type(operand_type(problem), [&]<class E>(E) {
+    launch(key_tiles <= 2 ? scan_kernel<Scan, E, 2> : scan_kernel<Scan, E, 4>,
+           {int64_t{problem.schedule.ranges} * problem.value_heads * parts, kWarpgroup, sizeof(ScanMemory<E>)},
+           arguments, stream);
+  });
+}
+
+}  // namespace deltarelay::cuda::general

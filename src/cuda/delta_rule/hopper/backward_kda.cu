@@ -1,0 +1,204 @@
+// KDA's backward turn. Outside the scan each warp takes 16 channels as rows, as channel_gradients.cuh has it.
+#include "cuda/delta_rule/channel_gate.cuh"
+#include "cuda/delta_rule/hopper/backward.cuh"
+
+namespace deltarelay::cuda::hopper {
+namespace {
+
+template <class E>
+class ChannelDecayRule {
+ public:
+  using Memory = ChannelDecayMemory<E>;
+
+  DELTARELAY_DEVICE explicit ChannelDecayRule(const BackwardContext<Memory>& context) : context_(context) {
+    context.memory.barriers.scalars_ready[0].wait(0);
+    if (context.memory.steps[0].chunk.length != 0) request_gates(0, context.memory.steps[0].chunk);
+  }
+
+  DELTARELAY_DEVICE void step(unsigned turn, State& grad_state) {
+    Memory& memory = context_.memory;
+    const Role role = context_.role;
+    const Chunk& chunk = memory.steps[turn % 2].chunk;
+    TokenScales& scales = memory.scales(turn);
+    decay_tiles(chunk, turn);
+    const float2 grad_beta = scan_step(context_, grad_state, turn, [&](State& state) {
+      state.visit([&](Block& block, int column) { block = block * column_values(memory.decay + column); });
+    });
+    sync_compute();
+
+    // dP = lower(dO U^T) and dA = -strict_lower(dV U^T), over P and N
+    Strip products;
+    start_product_gradient(products, context_);
+    const RowValues through = state_products(context_);
+    finish(products, grad_state.strips[0], grad_state.strips[1]);
+    auto& query_key = reinterpret_cast<Tile<PairType<E>>&>(memory.scores);
+    auto& key_key = reinterpret_cast<Tile<PairType<E>>&>(memory.inverse);
+    store_product_gradient(role.group == 0 ? query_key : key_key, memory.diagonal, products, role,
+                           row_values((role.group == 0 ? scales.query : scales.read) + role.warp * kBlock),
+                           [&](int b) { return column_values(scales.write + b * kBlock); });
+
+    ChannelGradients d;
+    Strip decay;
+    const ChannelGate<true> own = gate();
+    state_gradients(d, scales, [&] { own.load(decay, chunk); });
+    visit_parking(grad_state, [](float4& held, float4& parked) { parked = held; });
+    own.to_log2_decay(decay, chunk);
+    store_token_sums(memory.sums.of[2][role.index()], grad_beta);
+    Tile<E>& q = memory.q[turn % 2][role.group];
+    Tile<E>& k = memory.k[turn % 2][role.group];
+    const Gradients& gradients = context_.arguments.gradients;
+    channel_gradients<PairType<E>>(
+        d, decay, through, {query_key, key_key, memory.diagonal},
+        [&](int b) { return q.load_transposed(b, role.warp); }, [&](int b) { return k.load_transposed(b, role.warp); },
+        [&](int b, const Block& gradient) {
+          own.store(gradients.g, chunk, b, own.backward(gradient, chunk, b, gradients, context_.range_index()));
+        });
+    fence_shared_for_async();
+    arrive_as_warp(memory.barriers.triangles_free);
+    request_gates(turn + 1, chunk);
+    visit_parking(grad_state, [](float4& held, float4& parked) { held = parked; });
+
+    sum_over_channels(d, chunk, turn);
+    store_gradient(q, d.query, scales.query);
+    store_gradient(k, d.key, scales.write);
+  }
+
+ private:
+  /// Made anew for each use, since it would take registers in between.
+  [[nodiscard]] DELTARELAY_DEVICE ChannelGate<true> gate() const {
+    return {context_.problem, context_.head(), context_.role.index() * kBlock};
+  }
+
+  /// Starts to load a turn's g. After the last turn, `fallback` keeps the loads unconditional.
+  DELTARELAY_DEVICE void request_gates(unsigned turn, const Chunk& fallback) {
+    context_.memory.barriers.scalars_ready[turn % 2].wait(turn / 2);
+    const Chunk& next = context_.memory.steps[turn % 2].chunk;
+    gate().load(next_gates_, next.length == 0 ? fallback : next);
+  }
+
+  /// Most of dS waits in tiles that are free, while the channels' gradients need the registers.
+  template <class Visitor>
+  DELTARELAY_DEVICE void visit_parking(State& grad_state, Visitor visitor) const {
+    DELTARELAY_UNROLL
+    for (int i = 0; i < 14; ++i) {
+      Block& block = grad_state.strips[i / 8][i / 2 % kTileBlocks];
+      Memory& memory = context_.memory;
+      auto* tiles = i < 8    ? reinterpret_cast<float4*>(memory.grad_state)
+                    : i < 12 ? reinterpret_cast<float4*>(memory.decayed_queries)
+                             : memory.sums.spare;
+      float* x = block.x + 4 * (i % 2);
+      float4 held = {x[0], x[1], x[2], x[3]};
+      visitor(held, tiles[(i < 8 ? i : i % 4) * 2 * kWarpgroup + thread_index()]);
+      x[0] = held.x;
+      x[1] = held.y;
+      x[2] = held.z;
+      x[3] = held.w;
+    }
+  }
+
+  /// Q+, K+, Ke and gamma, once q and k have come.
+  DELTARELAY_DEVICE void decay_tiles(const Chunk& chunk, unsigned turn) {
+    Memory& memory = context_.memory;
+    const Role role = context_.role;
+    const ChannelGate<true> own = gate();
+    Strip& sums = next_gates_;
+    RowValues total = {};
+    DELTARELAY_NO_UNROLL
+    for (int b = 0; b < kTileBlocks; ++b) {
+      Block x = own.log2_decay(sums[0], chunk, b);
+      x = make_block([&](int e) { return clamp_log2_decay(x[e]); });
+      sum_along_rows(x, total);
+      rotate(sums, x);
+    }
+    receive_chunk(context_, turn);
+    memory.barriers.grad_values_free.wait(turn - 1);
+    DELTARELAY_NO_UNROLL
+    for (int b = 0; b < kTileBlocks; ++b) {
+      const Block entry = exp2_approx(sums[0]);
+      const Block exit = make_block([&](int e) { return exp2_approx(total[row_half(e)] - sums[0][e]); });
+      const Block q = widen(memory.q[turn % 2][role.group].load_transposed(b, role.warp));
+      const Block k = widen(memory.k[turn % 2][role.group].load_transposed(b, role.warp));
+      store_transposed(memory.decayed_queries[role.group], b, role.warp, q * entry);
+      store_transposed(memory.decayed_keys[role.group], b, role.warp, k * entry);
+      store_transposed(memory.exit_keys(turn)[role.group], b, role.warp, k * exit);
+      rotate(sums, sums[kTileBlocks - 1]);
+    }
+    DELTARELAY_UNROLL
+    for (int half = 0; half < 2; ++half)
+      memory.decay[role.index() * kBlock + block_row(2 * half)] = exp2_approx(total[half]);
+    fence_shared_for_async();
+    sync_compute();
+  }
+
+  /// dQ+ = dO S^T, dK+ = -dV S^T and dKe = U dS'^T, transposed. Ends with a barrier that publishes dP and dA.
+  template <class Meanwhile>
+  DELTARELAY_DEVICE void state_gradients(ChannelGradients& d, const TokenScales& scales, Meanwhile meanwhile) const {
+    Memory& memory = context_.memory;
+    const auto multiply = [&](Strip& c, const TilePair<E>(&state)[2], const TilePair<E>& right) {
+      set_product(c, transposed(state[0][context_.role.group]), transposed(right[0]));
+      add_product(c, transposed(state[1][context_.role.group]), transposed(right[1]));
+    };
+    begin();
+    multiply(d.query, memory.state, memory.grad_output);
+    multiply(d.key, memory.state, memory.grad_values);
+    multiply(d.exit_key, memory.grad_state, memory.values);
+    commit_products();
+    meanwhile();
+    finish(d.query, d.key, d.exit_key);
+    sync_compute();
+    arrive_as_warp(memory.barriers.inputs_free);
+    scale_columns(d.query, scales.query);
+    scale_columns(d.key, scales.read);
+    scale_columns(d.exit_key, scales.write);
+  }
+
+  /// Replaces each token's scales by d(beta), and by the multiples of q and k that the norms take from their gradients.
+  DELTARELAY_DEVICE void sum_over_channels(const ChannelGradients& d, const Chunk& chunk, unsigned turn) const {
+    Memory& memory = context_.memory;
+    const Role role = context_.role;
+    const auto along = [&](float* sums, const Tile<E>& input, const Strip& gradient) {
+      store_token_sums(sums, token_sums([&](int b) { return widen(input.load_transposed(b, role.warp)); }, gradient));
+    };
+    const int part = thread_index() / kChunk;
+    const int token = thread_index() % kChunk;
+    const bool wanted = part == 2 || (part < 2 && context_.problem.normalize_qk);
+    float norm = 0;
+    if (context_.problem.normalize_qk) {
+      const SavedToken* saved = saved_tokens(context_.arguments.saved, context_.problem, chunk, context_.head());
+      if (part < 2 && token < chunk.length) norm = part == 0 ? saved[token].query_norm : saved[token].key_norm;
+      along(memory.sums.of[0][role.index()], memory.q[turn % 2][role.group], d.query);
+      along(memory.sums.of[1][role.index()], memory.k[turn % 2][role.group], d.key);
+    }
+    sync_compute();
+    if (wanted) {
+      float sum = 0;
+      DELTARELAY_UNROLL
+      for (int warp = 0; warp < kComputeWarps; ++warp) sum += memory.sums.of[part][warp][token];
+      TokenScales& scales = memory.scales(turn);
+      (part == 0 ? scales.query : part == 1 ? scales.write : scales.beta)[token] = part == 2 ? sum : -norm * norm * sum;
+    }
+    sync_compute();
+  }
+
+  /// Takes a gradient back through the norm, and writes it over its input.
+  DELTARELAY_DEVICE void store_gradient(Tile<E>& tile, Strip& gradient, const float* radial) const {
+    const int warp = context_.role.warp;
+    if (context_.problem.normalize_qk) {
+      for_each_block([&](int b) {
+        gradient[b] = gradient[b] + widen(tile.load_transposed(b, warp)) * column_values(radial + b * kBlock);
+      });
+    }
+    store_columns(tile, warp, gradient);
+  }
+
+  const BackwardContext<Memory>& context_;
+  Strip next_gates_ = {};
+};
+
+}  // namespace
+
+void backward_kda(const BackwardArguments& arguments, void* stream) {
+  launch_backward<ChannelDecayRule>(arguments, stream);
+}
+
+}  // namespace deltarelay::cuda::hopper

@@ -1,0 +1,228 @@
+// The four warps that move the backward kernel's data, each with a job of its own.
+#pragma once
+
+#include "cuda/delta_rule/hopper/backward_memory.cuh"
+
+namespace deltarelay::cuda::hopper {
+
+/// The chunks of a range, from the last to the first.
+class BackwardCursor {
+ public:
+  DELTARELAY_DEVICE explicit BackwardCursor(const Range& range) : range_(range) { advance(); }
+
+  [[nodiscard]] DELTARELAY_DEVICE bool valid() const { return index_ >= 0; }
+  [[nodiscard]] DELTARELAY_DEVICE Chunk chunk() const { return piece_.chunk(index_); }
+
+  [[nodiscard]] DELTARELAY_DEVICE PieceStep step() const {
+    return valid() ? PieceStep(piece_, piece_.chunks() - 1 - index_, Flow::backward) : PieceStep{};
+  }
+
+  DELTARELAY_DEVICE void advance() {
+    for (--index_; index_ < 0 && documents_ < range_.documents(); index_ = piece_.chunks() - 1) {
+      piece_ = range_.piece(documents_++, Flow::backward);
+    }
+  }
+
+ private:
+  const Range& range_;
+  Piece piece_ = {};
+  int documents_ = 0;
+  int index_ = 0;
+};
+
+/// Only q and k have two slots. The rest waits in the L2 cache until the turn before has read its tiles.
+template <class Memory>
+DELTARELAY_DEVICE void load_inputs(const BackwardContext<Memory>& context, BackwardCursor cursor) {
+  const BackwardArguments& arguments = context.arguments;
+  Memory& memory = context.memory;
+  BackwardBarriers& barriers = memory.barriers;
+  const int head = context.head();
+  const int key_head = head / context.problem.group;
+  for (int turn = 0; cursor.valid(); ++turn, cursor.advance()) {
+    const Chunk chunk = cursor.chunk();
+    barriers.keys_free[turn % 2].wait(turn / 2 - 1);
+    if (is_elected()) {
+      if (Memory::kPerChannel) prefetch_gates(arguments.g, context.problem.g.dtype, chunk, head);
+      PhaseBarrier& loaded = barriers.keys_loaded[turn % 2];
+      loaded.arrive_expecting(4 * kTileBytes);
+      load_pair(memory.k[turn % 2], arguments.k, chunk, key_head, loaded);
+      load_pair(memory.q[turn % 2], arguments.q, chunk, key_head, loaded);
+
+      const auto state = [&] { return saved_state(arguments.saved, context.problem, chunk, head); };
+      const auto triangle = [&](int which) {
+        return saved_triangle(arguments.saved, context.problem, chunk, head, which);
+      };
+      const int triangle_bytes = chunk.length * kRowBytes;
+      if (!chunk.starts_document) prefetch_bytes(state(), 4 * kTileBytes);
+      prefetch_pair(arguments.grad_output, chunk, head);
+      prefetch_pair(arguments.v, chunk, head);
+      prefetch_bytes(triangle(0), triangle_bytes);
+      prefetch_bytes(triangle(1), triangle_bytes);
+
+      const auto load_triangles = [&] {
+        barriers.triangles_free.wait(turn - 1);
+        barriers.triangles_loaded.arrive_expecting(2 * triangle_bytes);
+        load_bytes_async(&memory.inverse, triangle(0), triangle_bytes, barriers.triangles_loaded);
+        load_bytes_async(&memory.scores, triangle(1), triangle_bytes, barriers.triangles_loaded);
+      };
+      if (!Memory::kPerChannel) load_triangles();
+      barriers.inputs_free.wait(turn - 1);
+      barriers.inputs_loaded.arrive_expecting((chunk.starts_document ? 4 : 8) * kTileBytes);
+      if (!chunk.starts_document) load_bytes_async(memory.state, state(), 4 * kTileBytes, barriers.inputs_loaded);
+      load_pair(memory.grad_output, arguments.grad_output, chunk, head, barriers.inputs_loaded);
+      load_pair(memory.values, arguments.v, chunk, head, barriers.inputs_loaded);
+      if (Memory::kPerChannel) load_triangles();
+    }
+    __syncwarp();
+  }
+}
+
+template <class Memory>
+DELTARELAY_DEVICE void store_value_gradients(const BackwardContext<Memory>& context, BackwardCursor cursor) {
+  BackwardBarriers& barriers = context.memory.barriers;
+  for (int turn = 0; cursor.valid(); ++turn, cursor.advance()) {
+    barriers.grad_values_ready.wait(turn);
+    store_pair(context.arguments.grad_v, context.arguments.gradients.v, cursor.chunk(), context.head(),
+               context.memory.grad_values);
+    commit_stores();
+    wait_for_store_reads();
+    arrive_as_warp(barriers.grad_values_free);
+  }
+}
+
+/// The value heads of a key head add their dq and dk one after another, so that the sum has the same bits each time. A
+/// block waits only for the one before it in the grid, which started no later.
+template <class Memory>
+DELTARELAY_DEVICE void store_key_gradients(const BackwardContext<Memory>& context, BackwardCursor cursor) {
+  const BackwardArguments& arguments = context.arguments;
+  Memory& memory = context.memory;
+  const int member = context.head() % context.problem.group;
+  const int key_head = context.head() / context.problem.group;
+  for (int turn = 0; cursor.valid(); ++turn, cursor.advance()) {
+    if (member > 0) {
+      wait_for_counter(arguments.progress + block_index() - 1, turn + 1);
+      fence_all_for_async();
+    }
+    memory.barriers.gradients_ready[turn % 2].wait(turn / 2);
+    store_pair(arguments.grad_q, arguments.gradients.q, cursor.chunk(), key_head, memory.q[turn % 2], member > 0);
+    store_pair(arguments.grad_k, arguments.gradients.k, cursor.chunk(), key_head, memory.k[turn % 2], member > 0);
+    commit_stores();
+    wait_for_store_reads();
+    arrive_as_warp(memory.barriers.keys_free[turn % 2]);
+    if (member + 1 == context.problem.group) continue;
+    wait_for_stores();
+    fence_all_for_async();
+    __syncwarp();
+    if (lane_index() == 0) publish(arguments.progress + block_index(), turn + 1);
+  }
+}
+
+/// A turn's place, and the factors of each token from what the forward saved.
+template <class Memory>
+DELTARELAY_DEVICE void load_scalars(const BackwardContext<Memory>& context, const PieceStep& step, int turn) {
+  const Chunk& chunk = step.chunk;
+  if (lane_index() == 0) context.memory.steps[turn % 2] = step;
+  if (chunk.length == 0) return arrive_as_warp(context.memory.barriers.scalars_ready[turn % 2]);
+  const SavedToken* saved = saved_tokens(context.arguments.saved, context.problem, chunk, context.head());
+  const float last = saved[chunk.length - 1].log2_decay;
+  TokenScales& scales = context.memory.scales(turn);
+  DELTARELAY_UNROLL
+  for (int token = 0; token < kChunk; token += kWarp) {
+    const int own = token + lane_index();
+    const SavedToken values = own < chunk.length ? saved[own] : SavedToken{0, 0, 0, last};
+    set_scales<Memory::kPerChannel>(scales, own, values, context.problem.scale, last);
+    if constexpr (!Memory::kPerChannel) {
+      HeadScalars& scalars = context.memory.scalars[turn % 2];
+      scalars.log2_decay[own] = values.log2_decay;
+      scalars.query_norm[own] = values.query_norm;
+      scalars.key_norm[own] = values.key_norm;
+    }
+  }
+  arrive_as_warp(context.memory.barriers.scalars_ready[turn % 2]);
+}
+
+/// GDN's gradient of the log decay, for tokens 2l and 2l + 1: all that crosses from before a token to it or beyond.
+///
+/// What crosses the whole chunk is gamma sum(S dS'), from rounded states. Without decay dS' grows with the document,
+/// and so does that error. The gradient of the token after the chunk, less what the chunk wrote, is the same value with
+/// other errors, and takes a share where there is one and the decay is slow.
+DELTARELAY_DEVICE void head_gate_gradient(float (&gradient)[2], const HeadSums& sums, float log2_decay, bool followed,
+                                          float following) {
+  constexpr float kMostShare = 0.75F;
+  constexpr float kSlowChunks = 16;
+  float later[2];
+  float written[2] = {};
+  DELTARELAY_UNROLL
+  for (int i = 0; i < 2; ++i) {
+    const int token = 2 * lane_index() + i;
+    later[i] = sums.tokens[0][kChunk - 1 - token].z + sums.tokens[1][kChunk - 1 - token].z;
+    for (const auto& share : sums.written) written[i] += share[token];
+  }
+  cumulative_sum(later);
+  cumulative_sum(written);
+  const float written_before = __shfl_up_sync(kAllLanes, written[1], 1);
+  const float all_written = __shfl_sync(kAllLanes, written[1], kWarp - 1);
+  float through =
+      exp2_approx(log2_decay) * lane_sum<1, kComputeWarps>(sums.state_products[lane_index() % kComputeWarps]);
+  if (followed) {
+    through += kMostShare * exp2_approx(-kSlowChunks * fabsf(log2_decay)) * (following - all_written - through);
+  }
+  gradient[0] = shuffle_xor(later[1], kWarp - 1) + (lane_index() == 0 ? 0 : written_before) + through;
+  gradient[1] = shuffle_xor(later[0], kWarp - 1) + written[0] + through;
+}
+
+/// Loads each turn's scalars a turn ahead, and stores the gradients of beta and of GDN's g.
+template <class Memory>
+DELTARELAY_DEVICE void move_scalars(const BackwardContext<Memory>& context, BackwardCursor cursor) {
+  const Problem& problem = context.problem;
+  const Gradients& gradients = context.arguments.gradients;
+  const int head = context.head();
+  const Gate gate(problem, head);
+  float grad_bias = 0;
+  float grad_rate = 0;
+  bool followed = false;
+  float following = 0;
+  load_scalars(context, cursor.step(), 0);
+  for (int turn = 0; cursor.valid(); ++turn) {
+    const Chunk chunk = cursor.chunk();
+    cursor.advance();
+    load_scalars(context, cursor.step(), turn + 1);
+    context.memory.barriers.gradients_ready[turn % 2].wait(turn / 2);
+    float grad_gate[2] = {};
+    if constexpr (!Memory::kPerChannel) {
+      head_gate_gradient(grad_gate, context.memory.sums[turn % 2],
+                         context.memory.scalars[turn % 2].log2_decay[kChunk - 1], followed, following);
+      following = __shfl_sync(kAllLanes, grad_gate[0], 0);
+      followed = !context.memory.steps[turn % 2].last;
+    }
+    DELTARELAY_NO_UNROLL
+    for (int token = 2 * lane_index(); token < min(2 * lane_index() + 2, chunk.length); ++token) {
+      float grad_beta = 0;
+      if constexpr (Memory::kPerChannel) {
+        grad_beta = context.memory.scales(turn).beta[token];
+      } else {
+        for (const auto& share : context.memory.sums[turn % 2].beta) grad_beta += share[token];
+        float gradient[1] = {token % 2 == 0 ? grad_gate[0] : grad_gate[1]};
+        if (gate.active()) {
+          float x[1] = {token_value(problem.g, chunk, head, token) + head_value(problem.dt_bias, head)};
+          gate.backward(x, gradient);
+          grad_bias += gradient[0];
+          grad_rate += x[0];
+        }
+        store_float(gradients.g.data, gradients.g.dtype, offset_of(gradients.g, chunk, head, token), gradient[0]);
+      }
+      if (problem.beta_sigmoid_scale != 0)
+        grad_beta *= beta_slope(problem, token_value(problem.beta, chunk, head, token));
+      store_float(gradients.beta.data, gradients.beta.dtype, offset_of(gradients.beta, chunk, head, token), grad_beta);
+    }
+    __syncwarp();
+  }
+  if (Memory::kPerChannel || gradients.a_log_shares == nullptr) return;
+  grad_bias = lane_sum(grad_bias);
+  grad_rate = lane_sum(grad_rate);
+  if (lane_index() != 0) return;
+  gradients.dt_bias_shares[block_index()] = grad_bias;
+  gradients.a_log_shares[block_index()] = grad_rate;
+}
+
+}  // namespace deltarelay::cuda::hopper

@@ -1,0 +1,68 @@
+// One chunk of the recurrence in a consumer warpgroup. Every strip is transposed: [16 state columns, 64 tokens].
+#pragma once
+
+#include "cuda/delta_rule/hopper/scan.cuh"
+
+namespace deltarelay::cuda::hopper {
+
+/// One product at a time, with the state fed through shared memory. Where `saving`, `save()` finds the rounded entry
+/// state in its tiles.
+template <class Config, class Save>
+DELTARELAY_DEVICE void forward_step(const Turn<Config>& turn, State& state, Strip& output, bool saving, Save save) {
+  const TokenScales& scales = turn.scalars().scales;
+  auto& rounded = turn.rounded_state();
+  const auto factors = [](const float* of, int b) { return column_values(of + b * kBlock); };
+
+  // R = V - K+ S. A summary has no values.
+  store_rows(rounded[0], turn.role.warp, state.strips[0]);
+  store_rows(rounded[1], turn.role.warp, state.strips[1]);
+  fence_shared_for_async();
+  turn.role.sync();
+  turn.wait_until_prepared();
+  turn.begin_inverse();
+  if (saving) save();
+  turn.decay(state);
+  Strip update;
+  begin(state.strips[0], state.strips[1]);
+  turn.set_times_transpose(update, rounded, turn.memory.keys(turn.number));
+  commit_products();
+  turn.wait_for_values();
+  finish(update);
+  const auto residual = [&](int b) {
+    const Block read = update[b] * factors(scales.read, b);
+    if constexpr (Config::kSummary) return read;
+    return read + widen(turn.stage().values[turn.role.group].load_transposed(b, turn.role.warp));
+  };
+
+  // U = T diag(beta) R = W + diag(beta) N W, as in `to_update`
+  OperandStrip<typename Config::E> operands;
+  const auto& weighted = turn.left_side(operands, [&](int b) { return residual(b) * factors(scales.beta, b); });
+  turn.complete_inverse();
+  turn.wait_for_inverse();
+  begin();
+  set_product(update, weighted, transposed(turn.stage().inverse));
+  commit_products();
+  finish(update);
+
+  // S' = diag(gamma) S + Ke^T U
+  const auto& written = turn.left_side(operands, [&](int b) {
+    update[b] = update[b] * factors(scales.beta, b) + turn.left_block(operands, b);
+    return update[b] * factors(scales.write, b);
+  });
+  turn.start_update(state, written, turn.memory.exit_keys(turn.number));
+  finish(state.strips[0], state.strips[1], update);
+
+  // O = Q+ S + P U
+  const auto& left = turn.left_side(operands, [&](int b) { return update[b]; });
+  begin();
+  turn.set_times_transpose(output, rounded, turn.memory.queries(turn.number));
+  commit_products();
+  finish(output);
+  scale_columns(output, scales.query);
+  begin(output);
+  add_product(output, left, transposed(turn.stage().scores));
+  commit_products();
+  finish(output);
+}
+
+}  // namespace deltarelay::cuda::hopper

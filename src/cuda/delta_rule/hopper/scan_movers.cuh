@@ -1,0 +1,171 @@
+// The two warps that schedule a scan and move its tiles. A warp that computes would wait at each of its fences for
+// its own accesses to memory.
+#pragma once
+
+#include "cuda/delta_rule/hopper/scan_memory.cuh"
+
+namespace deltarelay::cuda::hopper {
+
+/// Of the lanes' values.
+DELTARELAY_DEVICE Transition largest(Transition own) {
+  const auto any = [&](Transition size) { return __ballot_sync(kAllLanes, own == size) != 0; };
+  return any(Transition::large)        ? Transition::large
+         : any(Transition::small)      ? Transition::small
+         : any(Transition::half_faded) ? Transition::half_faded
+                                       : Transition::faded;
+}
+
+/// Whether the fold will start afresh after the piece in hand. It changes no result whether a block sees that in time.
+template <class Config>
+DELTARELAY_DEVICE bool is_overtaken(const ScanMemory<Config>& memory) {
+  if (memory.watched[0] == nullptr) return false;
+  const Fade last = *memory.watched[0];
+  const Fade before = memory.watched[1] == nullptr ? Fade::none : *memory.watched[1];
+  return __ballot_sync(kAllLanes, starts_chain(before, last)) != 0;
+}
+
+/// Whether a summary's piece is needed so far. One whose document ends before the scan's cut is not, unless that
+/// document was asked for. Any other watches the parts next to the cut, or to that document's end.
+template <class Config>
+DELTARELAY_DEVICE bool is_needed(const ScanContext<Config>& context, const Piece& piece) {
+  const ScanArguments& arguments = context.arguments;
+  const Schedule& schedule = context.problem.schedule;
+  const Flow flow = arguments.summaries.flow;
+  const int step = step_of(flow);
+  const int own = context.range_index();
+  const int nearest = part_at_cut(arguments.summaries, own / arguments.summaries.parts);
+  const Slots slots = slots_of(schedule, piece.document);
+  int last = own;
+  while (last != nearest && !closes_within(schedule, slots, last, flow)) last += step;
+  const bool closes = closes_within(schedule, slots, last, flow);
+  if (closes && arguments.summaries.parts > 1 && piece.document != arguments.summaries.only_document) return false;
+  __syncwarp();
+  if (const int lane = lane_index(); lane < 2) {
+    const int link = lane == 1 ? last - step : last + (closes ? schedule.ranges : 0);
+    context.memory.watched[lane] =
+        (last - own) * step > lane ? fades_of(arguments.summaries, context.problem, link, context.head()) : nullptr;
+  }
+  __syncwarp();
+  return !is_overtaken(context.memory);
+}
+
+/// Announces one turn, and starts it. Its q and k wait in the L2 cache until their tiles are free. Returns whether the
+/// piece has faded.
+template <class Config>
+DELTARELAY_DEVICE bool issue_ticket(const ScanContext<Config>& context, const Piece& piece, int step, int head,
+                                    int key_head, unsigned turn) {
+  const ScanArguments& arguments = context.arguments;
+  ScanMemory<Config>& memory = context.memory;
+  auto& ticket = memory.ticket(turn);
+  const Chunk chunk = piece.chunk(step, Config::kFlow);
+  if (is_elected()) {
+    ticket.step = {piece, step, Config::kFlow};
+    ticket.piece_step = step;
+    ticket.saved_state = context.saving() && !chunk.starts_document
+                             ? saved_state(arguments.saved, context.problem, chunk, head)
+                             : nullptr;
+    if (Config::kPerChannel) prefetch_gates(arguments.g, context.problem.g.dtype, chunk, head);
+    prefetch_pair(arguments.k, chunk, key_head);
+    if (Config::kQueries) prefetch_pair(arguments.q, chunk, key_head);
+  }
+  arrive_as_warp(memory.ticket_ready[turn]);
+
+  constexpr int kLag = ScanMemory<Config>::kKeySlots;
+  const bool overtaken = Config::kSummary && is_overtaken(memory);
+  memory.consumed.wait(turn - kLag);
+  Transition transition = Transition::large;
+  if (Config::kSummary && step >= kLag) {
+    transition = largest(memory.transitions[(turn - kLag) % 4][lane_index() % kConsumerWarps]);
+  }
+  if (overtaken) transition = Transition::faded;
+  const bool faded = transition == Transition::faded;
+  if (is_elected()) {
+    if constexpr (Config::kSummary) ticket.transition = transition;
+    PhaseBarrier& loaded = memory.keys_loaded[turn];
+    loaded.arrive_expecting((Config::kQueries ? 4 : 2) * kTileBytes);
+    load_pair(memory.keys(turn), arguments.k, chunk, key_head, loaded);
+    if (Config::kQueries) load_pair(memory.queries(turn), arguments.q, chunk, key_head, loaded);
+    prefetch_pair(arguments.values, chunk, head);
+  }
+  __syncwarp();
+  return faded;
+}
+
+template <class Config>
+DELTARELAY_DEVICE void issue_tickets(const ScanContext<Config>& context) {
+  const Range range(context.problem.schedule, context.range_index());
+  const typename Config::Pieces pieces = Config::pieces(context.arguments, range);
+  const int head = context.head();
+  const int key_head = head / context.problem.group;
+  int turn = 0;
+  for (int index = 0; index < pieces.count(); ++index) {
+    const Piece piece = pieces[index];
+    if (Config::kSummary && !piece.present && !context.arguments.summaries.whole_documents &&
+        lane_index() < kConsumers) {
+      // No document crosses the cut, and the fold need not find that out.
+      fades_of(context.arguments.summaries, context.problem, context.range_index(), head)[lane_index()] = Fade::whole;
+    }
+    if (Config::kSummary && piece.present && !is_needed(context, piece)) {
+      Fade* fades =
+          summary_place(context.arguments.summaries, context.problem, piece, context.range_index(), head).fades;
+      if (fades != nullptr && lane_index() < kConsumers) fades[lane_index()] = Fade::whole;
+      continue;
+    }
+    for (int step = 0; step < piece.chunks(); ++step) {
+      if (issue_ticket(context, piece, step, head, key_head, turn++)) break;
+    }
+  }
+  for (const int end = turn + Config::kProducers; turn < end; ++turn) {
+    context.memory.consumed.wait(turn - 3);
+    if (lane_index() == 0) context.memory.ticket(turn).step.chunk.length = 0;
+    arrive_as_warp(context.memory.ticket_ready[turn]);
+  }
+}
+
+/// Empties a turn's stage when it has been consumed.
+template <class Config>
+DELTARELAY_DEVICE void drain_stage(const ScanContext<Config>& context, unsigned turn) {
+  ScanMemory<Config>& memory = context.memory;
+  const Chunk chunk = memory.ticket(turn).step.chunk;
+  memory.consumed.wait(turn);
+  if constexpr (!Config::kSummary) {
+    const MappedTensor& output = context.arguments.output;
+    store_pair(output.map, output.tensor, chunk, context.head(), memory.stages[turn % 2].values);
+    commit_stores();
+    wait_for_store_reads();
+    __syncwarp();
+  }
+}
+
+template <class Config>
+DELTARELAY_DEVICE void fill_stage(const ScanContext<Config>& context, unsigned turn) {
+  ScanMemory<Config>& memory = context.memory;
+  auto& stage = memory.stages[turn % 2];
+  PhaseBarrier& loaded = memory.values_loaded[turn];
+  const Chunk chunk = memory.ticket(turn).step.chunk;
+  const int head = context.head();
+  if (is_elected()) {
+    const int triangle_bytes = Config::kLoadsTriangles ? chunk.length * kRowBytes : 0;
+    loaded.arrive_expecting(2 * kTileBytes + 2 * triangle_bytes);
+    for (int which = 0; Config::kLoadsTriangles && which < 2; ++which) {
+      load_bytes_async(which == 0 ? &stage.inverse : &stage.scores,
+                       saved_triangle(context.arguments.saved, context.problem, chunk, head, which), triangle_bytes,
+                       loaded);
+    }
+    load_pair(stage.values, context.arguments.values, chunk, head, loaded);
+  }
+  arrive_as_warp(loaded);  // Every lane has read the ticket.
+}
+
+template <class Config>
+DELTARELAY_DEVICE void move_values(const ScanContext<Config>& context) {
+  unsigned turn = 0;
+  for (;; ++turn) {
+    if (turn >= 2) drain_stage(context, turn - 2);
+    if (!context.memory.has_turn(turn)) break;
+    fill_stage(context, turn);
+  }
+  if (turn >= 1) drain_stage(context, turn - 1);
+}
+
+}  // namespace deltarelay::cuda::hopper
