@@ -31,24 +31,24 @@ add_library(deltarelay_internal STATIC
   src/interface/attention_band.cpp
   src/launch/backends.cpp
   src/parallel/agreement.cpp
-  src/parallel/attention_balance.cpp
-  src/parallel/attention_executor.cpp
-  src/parallel/attention_plan.cpp
-  src/parallel/costs.cpp
-  src/parallel/executor.cpp
-  src/parallel/halo.cpp
-  src/parallel/halo_plan.cpp
-  src/parallel/layout.cpp
-  src/parallel/layout_documents.cpp
+  src/plan/attention/attention_balance.cpp
+  src/parallel/attention/attention_executor.cpp
+  src/plan/attention/attention_plan.cpp
+  src/plan/delta_rule/costs.cpp
+  src/parallel/delta_rule/executor.cpp
+  src/parallel/convolution/halo.cpp
+  src/plan/convolution/halo_plan.cpp
+  src/plan/layout.cpp
+  src/plan/layout_documents.cpp
   src/parallel/options.cpp
-  src/parallel/plan_allgather.cpp
-  src/parallel/plan_builder.cpp
-  src/parallel/plan_grouped.cpp
-  src/parallel/plan_recursive_doubling.cpp
-  src/parallel/planners.cpp
+  src/plan/delta_rule/plan_allgather.cpp
+  src/plan/delta_rule/plan_builder.cpp
+  src/plan/delta_rule/plan_grouped.cpp
+  src/plan/delta_rule/plan_recursive_doubling.cpp
+  src/plan/delta_rule/planners.cpp
   src/parallel/schedule.cpp
-  src/parallel/shipment.cpp
-  src/parallel/ulysses.cpp)
+  src/parallel/attention/shipment.cpp
+  src/parallel/delta_rule/ulysses.cpp)
 target_link_libraries(deltarelay_internal PUBLIC deltarelay_options)
 add_subdirectory(src/cpu)
 add_subdirectory(src/cpu/attention)
@@ -72,7 +72,7 @@ add_library(deltarelay SHARED
   src/ops/slots.cpp
   src/launch/system.cpp
   src/ops/values.cpp
-  src/parallel/context.cpp
+  src/ops/context.cpp
   src/parallel/forecast.cpp)
 add_library(deltarelay::deltarelay ALIAS deltarelay)
 target_compile_features(deltarelay PUBLIC cxx_std_20)

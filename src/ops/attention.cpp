@@ -7,7 +7,7 @@
 #include "deltarelay/context.h"
 #include "launch/launcher.h"
 #include "ops/comparison.h"
-#include "parallel/attention_executor.h"
+#include "parallel/attention/attention_executor.h"
 
 namespace deltarelay {
 namespace {

@@ -5,7 +5,7 @@
 #include "ops/documents.h"
 #include "ops/slots.h"
 #include "ops/staging.h"
-#include "parallel/halo.h"
+#include "parallel/convolution/halo.h"
 
 namespace deltarelay {
 namespace {

@@ -4,8 +4,8 @@
 #include "ops/comparison.h"
 #include "ops/delta_rule_checks.h"
 #include "ops/staging.h"
-#include "parallel/executor.h"
-#include "parallel/ulysses.h"
+#include "parallel/delta_rule/executor.h"
+#include "parallel/delta_rule/ulysses.h"
 
 namespace deltarelay {
 namespace {

@@ -3,8 +3,8 @@
 #include <cmath>
 
 #include "launch/backends.h"
-#include "parallel/executor.h"
-#include "parallel/ulysses.h"
+#include "parallel/delta_rule/executor.h"
+#include "parallel/delta_rule/ulysses.h"
 
 namespace deltarelay {
 namespace {

@@ -8,7 +8,7 @@
 
 #include "deltarelay/context.h"
 #include "interface/attention_kernels.h"
-#include "parallel/costs.h"
+#include "plan/delta_rule/costs.h"
 
 namespace deltarelay::parallel {
 

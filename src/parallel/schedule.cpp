@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "comm/all_gather.h"
-#include "parallel/costs.h"
+#include "plan/delta_rule/costs.h"
 
 namespace deltarelay::parallel {
 namespace {

@@ -10,10 +10,10 @@
 
 #include "deltarelay/communicator.h"
 #include "launch/launcher.h"
-#include "parallel/attention_plan.h"
-#include "parallel/layout.h"
-#include "parallel/plan.h"
-#include "parallel/planners.h"
+#include "plan/attention/attention_plan.h"
+#include "plan/delta_rule/plan.h"
+#include "plan/delta_rule/planners.h"
+#include "plan/layout.h"
 
 namespace deltarelay::parallel {
 

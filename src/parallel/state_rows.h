@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "launch/launcher.h"
-#include "parallel/layout.h"
+#include "plan/layout.h"
 
 namespace deltarelay::parallel {
 

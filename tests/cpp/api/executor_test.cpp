@@ -1,5 +1,5 @@
 // The executor assumes no particular layout. Here one rank holds several pieces of each document.
-#include "parallel/executor.h"
+#include "parallel/delta_rule/executor.h"
 
 #include <gtest/gtest.h>
 
@@ -7,7 +7,7 @@
 #include <cstring>
 #include <random>
 
-#include "parallel/planners.h"
+#include "plan/delta_rule/planners.h"
 #include "test_memory.h"
 
 namespace deltarelay::parallel {

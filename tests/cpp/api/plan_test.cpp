@@ -4,7 +4,7 @@
 #include <random>
 #include <string>
 
-#include "parallel/planners.h"
+#include "plan/delta_rule/planners.h"
 #include "plan_walker.h"
 
 namespace deltarelay::parallel {

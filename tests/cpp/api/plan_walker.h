@@ -11,8 +11,8 @@
 #include <utility>
 #include <vector>
 
-#include "parallel/plan.h"
-#include "parallel/plan_builder.h"
+#include "plan/delta_rule/plan.h"
+#include "plan/delta_rule/plan_builder.h"
 
 namespace deltarelay::parallel {
 

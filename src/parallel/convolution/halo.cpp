@@ -1,9 +1,9 @@
-#include "parallel/halo.h"
+#include "parallel/convolution/halo.h"
 
 #include <vector>
 
-#include "parallel/halo_plan.h"
 #include "parallel/state_rows.h"
+#include "plan/convolution/halo_plan.h"
 
 namespace deltarelay::parallel {
 namespace {

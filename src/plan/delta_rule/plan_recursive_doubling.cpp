@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "parallel/planners.h"
+#include "plan/delta_rule/planners.h"
 
 namespace deltarelay::parallel {
 namespace {

@@ -3,9 +3,9 @@
 
 #include <cstdint>
 
-#include "parallel/layout.h"
-#include "parallel/plan.h"
-#include "parallel/plan_builder.h"
+#include "plan/delta_rule/plan.h"
+#include "plan/delta_rule/plan_builder.h"
+#include "plan/layout.h"
 
 namespace deltarelay::parallel {
 

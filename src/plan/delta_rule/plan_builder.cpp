@@ -1,4 +1,4 @@
-#include "parallel/plan_builder.h"
+#include "plan/delta_rule/plan_builder.h"
 
 #include <algorithm>
 #include <set>

@@ -5,8 +5,8 @@
 #include <optional>
 #include <vector>
 
-#include "parallel/layout.h"
-#include "parallel/plan.h"
+#include "plan/delta_rule/plan.h"
+#include "plan/layout.h"
 
 namespace deltarelay::parallel {
 

@@ -1,11 +1,11 @@
-#include "parallel/attention_executor.h"
+#include "parallel/attention/attention_executor.h"
 
 #include <algorithm>
 #include <array>
 #include <bit>
 #include <numeric>
 
-#include "parallel/shipment.h"
+#include "parallel/attention/shipment.h"
 
 namespace deltarelay::parallel {
 namespace {

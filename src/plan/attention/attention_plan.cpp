@@ -1,4 +1,4 @@
-#include "parallel/attention_plan.h"
+#include "plan/attention/attention_plan.h"
 
 #include <algorithm>
 #include <map>

@@ -1,4 +1,4 @@
-#include "parallel/halo_plan.h"
+#include "plan/convolution/halo_plan.h"
 
 #include <algorithm>
 

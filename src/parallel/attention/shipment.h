@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "launch/launcher.h"
-#include "parallel/attention_plan.h"
 #include "parallel/schedule.h"
+#include "plan/attention/attention_plan.h"
 
 namespace deltarelay::parallel {
 

@@ -8,7 +8,7 @@
 #include <optional>
 #include <vector>
 
-#include "parallel/attention_balance.h"
+#include "plan/attention/attention_balance.h"
 
 namespace deltarelay::parallel {
 

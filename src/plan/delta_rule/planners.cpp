@@ -1,4 +1,4 @@
-#include "parallel/planners.h"
+#include "plan/delta_rule/planners.h"
 
 namespace deltarelay::parallel {
 

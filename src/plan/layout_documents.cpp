@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "parallel/layout.h"
+#include "plan/layout.h"
 
 namespace deltarelay::parallel {
 namespace {

@@ -3,9 +3,9 @@
 
 #include <cstdint>
 
-#include "parallel/layout.h"
-#include "parallel/plan.h"
-#include "parallel/planners.h"
+#include "plan/delta_rule/plan.h"
+#include "plan/delta_rule/planners.h"
+#include "plan/layout.h"
 
 namespace deltarelay::parallel {
 

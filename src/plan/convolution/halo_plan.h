@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "parallel/layout.h"
+#include "plan/layout.h"
 
 namespace deltarelay::parallel {
 

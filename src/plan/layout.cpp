@@ -1,4 +1,4 @@
-#include "parallel/layout.h"
+#include "plan/layout.h"
 
 #include <algorithm>
 

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "interface/attention_kernels.h"
-#include "parallel/layout.h"
-#include "parallel/token_set.h"
+#include "plan/layout.h"
+#include "plan/token_set.h"
 
 namespace deltarelay::parallel {
 

@@ -1,4 +1,4 @@
-#include "parallel/attention_balance.h"
+#include "plan/attention/attention_balance.h"
 
 #include <algorithm>
 #include <numeric>

@@ -1,4 +1,4 @@
-#include "parallel/shipment.h"
+#include "parallel/attention/shipment.h"
 
 #include <algorithm>
 #include <utility>

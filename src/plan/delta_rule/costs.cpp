@@ -1,4 +1,4 @@
-#include "parallel/costs.h"
+#include "plan/delta_rule/costs.h"
 
 #include <algorithm>
 #include <bit>

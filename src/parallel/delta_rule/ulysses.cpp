@@ -1,11 +1,11 @@
-#include "parallel/ulysses.h"
+#include "parallel/delta_rule/ulysses.h"
 
 #include <array>
 #include <utility>
 #include <vector>
 
 #include "core/arena.h"
-#include "parallel/executor.h"
+#include "parallel/delta_rule/executor.h"
 #include "parallel/state_rows.h"
 
 namespace deltarelay::parallel {

@@ -1,4 +1,4 @@
-#include "parallel/executor.h"
+#include "parallel/delta_rule/executor.h"
 
 #include <algorithm>
 #include <utility>

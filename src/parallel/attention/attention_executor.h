@@ -2,8 +2,8 @@
 #pragma once
 
 #include "launch/launcher.h"
-#include "parallel/attention_plan.h"
 #include "parallel/schedule.h"
+#include "plan/attention/attention_plan.h"
 
 namespace deltarelay::parallel {
 
