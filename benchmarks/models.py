@@ -19,9 +19,9 @@ import torch
 import transformers
 
 import deltarelay
-from deltarelay._bench import implementations
-from deltarelay._bench.timing import Timer
-from deltarelay._bench.workloads import Shape
+from deltarelay._cli.bench import implementations
+from deltarelay._cli.bench.timing import Timer
+from deltarelay._cli.workloads import Shape
 
 LAYERS = {"num_hidden_layers": 4, "layer_types": ["linear_attention"] * 3 + ["full_attention"], "pad_token_id": None}
 QWEN_9B = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 16, "num_key_value_heads": 4}
@@ -90,7 +90,7 @@ def train(arguments):
     contenders = {"deltarelay": on_deltarelay, "deltarelay, SDPA": on_deltarelay_with_sdpa}
     if not arguments.no_fla:
         if not arguments.fla_tune:
-            importlib.import_module("deltarelay._bench.fla_tuning").pin("gdn-long")
+            importlib.import_module("deltarelay._cli.bench.fla_tuning").pin("gdn-long")
         contenders["FLA, SDPA"] = partial(on_fla, tokens=tokens)
         if arguments.fla_convolution:
             contenders["FLA with its convolution, SDPA"] = partial(on_fla, tokens=tokens, convolution=True)

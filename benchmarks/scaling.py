@@ -22,7 +22,7 @@ from torch import Tensor
 
 import deltarelay
 from deltarelay import _native
-from deltarelay._bench.workloads import Shape, make_inputs
+from deltarelay._cli.workloads import Shape, make_inputs
 from deltarelay._context import Context, context_over
 
 Call = Callable[[], object]

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 import deltarelay as dr
-from deltarelay._bench import implementations
-from deltarelay._bench.workloads import Shape, make_inputs
+from deltarelay._cli.bench import implementations
+from deltarelay._cli.workloads import Shape, make_inputs
 
 Results = Iterator[Tensor]
 RULES: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {

@@ -4,10 +4,10 @@ from . import compat, hf
 from ._attention import merge_attention, varlen_attention
 from ._context import Context, build_cp_context
 from ._convolution import causal_conv1d, causal_conv1d_update
-from ._decoding import fused_recurrent_gated_delta_rule, fused_recurrent_kda
-from ._delta_rule import chunk_gated_delta_rule, chunk_kda
+from ._delta_rule.decoding import fused_recurrent_gated_delta_rule, fused_recurrent_kda
+from ._delta_rule.summaries import chunk_transitions, state_gradient_summary, state_summary
+from ._delta_rule.training import chunk_gated_delta_rule, chunk_kda
 from ._native import version as __version__
-from ._summaries import chunk_transitions, state_gradient_summary, state_summary
 
 __all__ = [
     "Context",

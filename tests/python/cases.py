@@ -10,7 +10,7 @@ import torch
 import deltarelay
 import oracle
 from deltarelay import _native
-from deltarelay._bench.workloads import Shape, make_inputs
+from deltarelay._cli.workloads import Shape, make_inputs
 
 OPS = {"gdn": deltarelay.chunk_gated_delta_rule, "kda": deltarelay.chunk_kda}
 DTYPES = {"float32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

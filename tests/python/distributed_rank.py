@@ -16,8 +16,8 @@ from torch.utils.checkpoint import checkpoint
 import attention_cases
 import deltarelay
 from cases import OPS, TOKEN_INPUTS, actual, assert_same_bits, assert_within_limits, expected, make_case
-from deltarelay._bench.workloads import REGIMES
-from deltarelay._commands import verify
+from deltarelay._cli import verify
+from deltarelay._cli.workloads import REGIMES
 from deltarelay._transport import DistributedTransport
 from ranks import METHODS, joined
 

@@ -3,7 +3,7 @@
 import pytest
 
 from cases import DTYPES, check, make_case
-from deltarelay._bench.workloads import REGIMES
+from deltarelay._cli.workloads import REGIMES
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

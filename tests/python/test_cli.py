@@ -9,9 +9,9 @@ import torch
 
 import deltarelay
 import oracle
-from deltarelay._bench import attention, command, convolution, decoding, implementations
-from deltarelay._bench.workloads import Shape, make_inputs
-from deltarelay._cli import main
+from deltarelay._cli.bench import attention, command, convolution, decoding, implementations
+from deltarelay._cli.main import main
+from deltarelay._cli.workloads import Shape, make_inputs
 
 
 def test_info_names_the_instruction_set_in_use(monkeypatch):
@@ -164,7 +164,7 @@ def test_bench_saves_each_row_and_keeps_the_forward_of_a_refused_backward(cudnn,
 @pytest.mark.parametrize("replay", [False, True])
 def test_each_shape_makes_triton_tune_again(monkeypatch, replay):
     triton = pytest.importorskip("triton")
-    from deltarelay._bench import fla_tuning
+    from deltarelay._cli.bench import fla_tuning
 
     monkeypatch.setenv("FLA_CACHE_RESULTS", "1")
     tuner = triton.runtime.Autotuner(lambda: None, [], [], [], None, None)

@@ -15,9 +15,9 @@ import deltarelay
 import oracle
 import pool_cases
 from deltarelay import _native
-from deltarelay._arguments import INITIAL_STATE, Options, Tensors
 from deltarelay._context import context_over
-from deltarelay._saved_size import saved_size
+from deltarelay._delta_rule.arguments import INITIAL_STATE, Options, Tensors
+from deltarelay._delta_rule.saved_size import saved_size
 from ranks import on_threads
 
 SIZES = {"sizes": (16, 24), "heads": (2, 4)}

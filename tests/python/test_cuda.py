@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from cases import OPS, actual, assert_same_bits, assert_within_limits, expected, in_float32, make_case, on_every_kernel
-from deltarelay._bench.workloads import REGIMES, Shape, make_inputs
+from deltarelay._cli.workloads import REGIMES, Shape, make_inputs
 from ranks import joined, split
 
 pytestmark = pytest.mark.gpu

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import deltarelay
-from deltarelay._cli import main
+from deltarelay._cli.main import main
 
 
 @pytest.mark.parametrize(

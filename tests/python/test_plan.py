@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from deltarelay import _native
-from deltarelay._cli import main
-from deltarelay._commands.options import methods
+from deltarelay._cli.main import main
+from deltarelay._cli.options import methods
 from deltarelay._context import context_over
 from ranks import on_threads
 

@@ -21,7 +21,7 @@ from cases import (
     on_every_kernel,
     poisoned_allocations,
 )
-from deltarelay._bench.workloads import REGIMES
+from deltarelay._cli.workloads import REGIMES
 from deltarelay._context import context_over
 from ranks import METHODS, joined, on_threads, split
 

@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from .._convolution import causal_conv1d
-from .._decoding import fused_recurrent_gated_delta_rule, fused_recurrent_kda
-from .._delta_rule import chunk_gated_delta_rule, chunk_kda
+from .._delta_rule.decoding import fused_recurrent_gated_delta_rule, fused_recurrent_kda
+from .._delta_rule.training import chunk_gated_delta_rule, chunk_kda
 from ._cache import LayerCache, cache_among
 from ._documents import Documents
 from ._families import Family

@@ -1,4 +1,4 @@
-"""The `deltarelay` command."""
+"""Reads the command line and runs a subcommand."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import torch
 
-from . import _native
-from ._bench import command as bench
-from ._commands import plan, verify
+from .. import _native
+from . import plan, verify
+from .bench import command as bench
 
 
 def _info(_: argparse.Namespace) -> int:

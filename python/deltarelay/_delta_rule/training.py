@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from . import _native
-from ._arguments import Options, Tensors
-from ._autograd import delta_rule
-from ._context import Context, call_under
-from ._serving import prefill
-from ._slots import Slots, refuse_context
-from ._values import refuse_bad_values
+from .. import _native
+from .._context import Context, call_under
+from .._slots import Slots, refuse_context
+from .arguments import Options, Tensors
+from .autograd import delta_rule
+from .serving import prefill
+from .values import refuse_bad_values
 
 
 def chunk_gated_delta_rule(

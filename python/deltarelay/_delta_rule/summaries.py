@@ -5,12 +5,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from . import _native
-from ._arguments import Options, Tensors
-from ._autocast import autocast
-from ._operators import transitions_with_offsets
-from ._tracing import is_tracing
-from ._values import refuse_bad_values
+from .. import _native
+from .._autocast import autocast
+from .._tracing import is_tracing
+from .arguments import Options, Tensors
+from .operators import transitions_with_offsets
+from .values import refuse_bad_values
 
 
 def _is_kda(g: Tensor) -> bool:

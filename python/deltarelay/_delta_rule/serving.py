@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _native
-from ._arguments import Options, Results, Tensors
-from ._autograd import delta_rule
-from ._gradients import wants_gradient
-from ._operators import SCHEMA, split_arguments
-from ._slots import Slots, call_in_place, register_in_place
-from ._tracing import is_tracing
-from ._values import refuse_bad_values
+from .. import _native
+from .._arguments import Results
+from .._gradients import wants_gradient
+from .._slots import Slots, call_in_place, register_in_place
+from .._tracing import is_tracing
+from .arguments import Options, Tensors
+from .autograd import delta_rule
+from .operators import SCHEMA, split_arguments
+from .values import refuse_bad_values
 
 _NO_SLOTS = Slots()
 

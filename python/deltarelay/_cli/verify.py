@@ -18,11 +18,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._attention import varlen_attention
-from .._bench.workloads import Rule, Shape, make_inputs
 from .._context import Context, build_cp_context
 from .._convolution import causal_conv1d
-from .._delta_rule import chunk_gated_delta_rule, chunk_kda
+from .._delta_rule.training import chunk_gated_delta_rule, chunk_kda
 from .options import ATTENTION_METHODS, chosen_device, lengths, methods, positive, table
+from .workloads import Rule, Shape, make_inputs
 
 Results = dict[str, Tensor]
 

@@ -14,14 +14,14 @@ import torch.utils.deterministic
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .. import _native
-from .._attention import varlen_attention
-from .._commands.options import ATTENTION_METHODS
-from .._context import context_over
+from ... import _native
+from ..._attention import varlen_attention
+from ..._context import context_over
+from ..options import ATTENTION_METHODS
+from ..workloads import GPU_SHAPES as DELTA_RULE_SHAPES
 from .implementations import LocalCopy
 from .report import one_line
 from .timing import Timer
-from .workloads import GPU_SHAPES as DELTA_RULE_SHAPES
 
 Operation = Callable[[Tensor, Tensor, Tensor], Any]
 

@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from .._convolution import causal_conv1d_update
-from .._decoding import fused_recurrent_gated_delta_rule, fused_recurrent_kda
+from ..._convolution import causal_conv1d_update
+from ..._delta_rule.decoding import fused_recurrent_gated_delta_rule, fused_recurrent_kda
+from ..workloads import Rule, Shape, make_inputs
 from .convolution import CHANNELS, WIDTH
 from .report import one_line
 from .timing import Call, Floor, Timer
-from .workloads import Rule, Shape, make_inputs
 
 SEQUENCES = {"cuda": (256, 8), "cpu": (16,)}
 RULES: dict[Rule, tuple[Callable[..., Any], str, int]] = {  # Ours, FLA's module, and the key heads.

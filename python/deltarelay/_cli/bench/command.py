@@ -17,13 +17,13 @@ from typing import Any, TextIO
 
 import torch
 
-from .. import _native
-from .._commands.options import chosen_device, positive
+from ... import _native
+from ..options import chosen_device, positive
+from ..workloads import CPU_SHAPES, GPU_SHAPES, REGIMES, Shape, make_inputs
 from . import attention, convolution, decoding, implementations, planning, report
 from .implementations import PEER_DISTRIBUTIONS, Operation
 from .report import Row
 from .timing import Call, Floor, Timer
-from .workloads import CPU_SHAPES, GPU_SHAPES, REGIMES, Shape, make_inputs
 
 SHAPES = GPU_SHAPES | CPU_SHAPES
 _SHORT_TOKENS = 512

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import torch
 
-from .._convolution import causal_conv1d
+from ..._convolution import causal_conv1d
+from ..workloads import GPU_SHAPES
 from .timing import Floor, Timer
-from .workloads import GPU_SHAPES
 
 CHANNELS = 8192
 WIDTH = 4

@@ -7,9 +7,9 @@ from functools import partial
 
 import torch
 
-from .. import _native
-from .._commands.options import methods
-from .._context import context_over
+from ... import _native
+from ..._context import context_over
+from ..options import methods
 from .implementations import LocalCopy
 from .timing import Timer
 

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _native, _operators  # noqa: F401 (it defines the operators)
-from ._arguments import DIFFERENTIABLE_COUNT, INITIAL_STATE, Options, Results, Tensors
-from ._context import together
-from ._gradients import refuse_second_derivative, wants_gradient, zeros_if_none
-from ._tracing import is_tracing
+from .. import _native
+from .._arguments import Results
+from .._context import together
+from .._gradients import refuse_second_derivative, wants_gradient, zeros_if_none
+from .._tracing import is_tracing
+from . import operators  # noqa: F401 (it defines them)
+from .arguments import DIFFERENTIABLE_COUNT, INITIAL_STATE, Options, Tensors
 
 
 class DeltaRule(torch.autograd.Function):
@@ -54,7 +56,7 @@ def delta_rule(
     if context is None and is_tracing():
         save, size = wants_gradient(tensors), None
         if save and torch.compiler.is_compiling():
-            from ._saved_size import saved_size  # It imports the compiler, which takes seconds.
+            from .saved_size import saved_size  # It imports the compiler, which takes seconds.
 
             size = saved_size(tensors, options)
         output, final_state, _ = torch.ops.deltarelay.delta_rule(*tensors, *options, output_final_state, save, size)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from . import _native
-from ._arguments import Options, Tensors, on_host
-from ._tracing import untraced
+from .. import _native
+from .._arguments import on_host
+from .._tracing import untraced
+from .arguments import Options, Tensors
 
 
 def refuse_bad_values(op: str, tensors: Tensors, options: Options, context: _native.Context | None = None) -> None:

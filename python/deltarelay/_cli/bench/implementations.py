@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _native
-from .._context import context_over
-from .._delta_rule import chunk_gated_delta_rule, chunk_kda
-from .._transport import Messages
-from .workloads import Shape
+from ... import _native
+from ..._context import context_over
+from ..._delta_rule.training import chunk_gated_delta_rule, chunk_kda
+from ..._transport import Messages
+from ..workloads import Shape
 
 Operation = Callable[..., Tensor]
 

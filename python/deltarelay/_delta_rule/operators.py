@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _native
-from ._arguments import ARGUMENT_COUNT, DIFFERENTIABLE_COUNT, TENSOR_COUNT, Options, Tensors, on_host
-from ._gradients import refuse_second_derivative, zeros_if_none
-from ._tracing import define, define_gradients, fake_like, without_none
+from .. import _native
+from .._arguments import on_host
+from .._gradients import refuse_second_derivative, zeros_if_none
+from .._tracing import define, define_gradients, fake_like, without_none
+from .arguments import ARGUMENT_COUNT, DIFFERENTIABLE_COUNT, TENSOR_COUNT, Options, Tensors
 
 SCHEMA = (
     "Tensor? q, Tensor k, Tensor? v, Tensor g, Tensor beta, Tensor? initial_state, Tensor? A_log, Tensor? dt_bias, "

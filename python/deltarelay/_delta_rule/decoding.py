@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from ._arguments import Options, Tensors
-from ._serving import decode
-from ._slots import Slots
+from .._slots import Slots
+from .arguments import Options, Tensors
+from .serving import decode
 
 
 def fused_recurrent_gated_delta_rule(

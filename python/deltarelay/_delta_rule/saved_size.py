@@ -12,8 +12,8 @@ import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.utils._python_dispatch import _disable_current_modes
 
-from . import _native
-from ._arguments import Options, Tensors
+from .. import _native
+from .arguments import Options, Tensors
 
 _MANY = 2**14  # A multiple of every chunk and segment.
 _FEW = 256  # Tokens whose share covers the rounding of a last chunk, and alignment.

@@ -1,0 +1,1 @@
+"""The `deltarelay` command and its subcommands."""

@@ -1,1 +1,0 @@
-"""The commands that deal with ranks."""

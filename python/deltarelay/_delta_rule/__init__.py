@@ -1,0 +1,1 @@
+"""GDN and KDA: training, serving and summaries."""
