@@ -3,7 +3,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "interface/kernels.h"
+#include "interface/delta_rule_kernels.h"
+#include "interface/tensor_kernels.h"
 
 namespace deltarelay::cpu {
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cpu/delta_rule/tasks.h"
-#include "interface/kernels.h"
+#include "interface/tensor_kernels.h"
 
 namespace deltarelay::cpu {
 

@@ -5,7 +5,8 @@
 #include <cstdint>
 #include <string>
 
-#include "interface/kernels.h"
+#include "interface/delta_rule_kernels.h"
+#include "interface/tensor_kernels.h"
 
 namespace deltarelay::cuda {
 

@@ -6,7 +6,8 @@
 #include "interface/attention_kernels.h"
 #include "interface/convolution_kernels.h"
 #include "interface/decode_kernels.h"
-#include "interface/kernels.h"
+#include "interface/delta_rule_kernels.h"
+#include "interface/tensor_kernels.h"
 
 namespace deltarelay {
 

@@ -3,7 +3,7 @@
 #include <cstddef>
 
 #include "cpu/delta_rule/tasks.h"
-#include "interface/kernels.h"
+#include "interface/delta_rule_kernels.h"
 
 namespace deltarelay::cpu {
 

@@ -7,7 +7,7 @@
 #include "cpu/tiles.h"
 #include "deltarelay/tensor.h"
 #include "interface/delta_rule_params.h"
-#include "interface/kernels.h"
+#include "interface/tensor_kernels.h"
 
 namespace deltarelay::cpu {
 

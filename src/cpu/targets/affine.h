@@ -4,7 +4,7 @@
 
 #include "cpu/simd/product.h"
 #include "cpu/simd/window.h"
-#include "interface/kernels.h"
+#include "interface/tensor_kernels.h"
 
 namespace deltarelay::cpu::DELTARELAY_TARGET {
 

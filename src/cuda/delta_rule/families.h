@@ -1,6 +1,6 @@
 #pragma once
 
-#include "interface/kernels.h"
+#include "interface/delta_rule_kernels.h"
 
 namespace deltarelay::cuda {
 

@@ -7,7 +7,7 @@
 #include "cuda/delta_rule/arguments.h"
 #include "cuda/delta_rule/reductions.h"
 #include "cuda/runtime.h"
-#include "interface/kernels.h"
+#include "interface/delta_rule_params.h"
 
 namespace deltarelay::cuda {
 

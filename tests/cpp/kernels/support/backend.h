@@ -6,7 +6,8 @@
 #include <string>
 
 #include "deltarelay/tensor.h"
-#include "interface/kernels.h"
+#include "interface/delta_rule_kernels.h"
+#include "interface/tensor_kernels.h"
 
 namespace deltarelay::testing {
 
