@@ -4,6 +4,8 @@
 #include <array>
 #include <cstdlib>
 
+#include "core/integers.h"
+
 namespace deltarelay {
 namespace {
 
@@ -175,9 +177,7 @@ std::vector<std::int64_t> Checker::boundaries(Argument argument) const {
   if (view.device.type != DeviceType::cpu) fail(name, " must be on cpu, got ", view.device);
   std::vector<std::int64_t> values(view.shape[0]);
   for (std::int64_t index = 0; index < view.shape[0]; ++index) {
-    const std::int64_t offset = index * view.strides[0];
-    values[index] = view.dtype == DType::int32 ? static_cast<const std::int32_t*>(view.data)[offset]
-                                               : static_cast<const std::int64_t*>(view.data)[offset];
+    values[index] = integers_of(view).at(index);
     if (index > 0 && values[index] < values[index - 1]) {
       fail(name, " must never decrease, got ", values[index], " after ", values[index - 1], " at index ", index);
     }

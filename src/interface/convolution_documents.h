@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "core/integers.h"
 #include "interface/convolution_kernels.h"
 
 namespace deltarelay::convolution {
@@ -28,12 +29,8 @@ struct Document {
 };
 
 constexpr std::int64_t boundary(const ConvolutionProblem& problem, std::int64_t index) {
-  const TensorView& bounds = problem.cu_seqlens;
-  if (!given(bounds)) return index * problem.tokens;
-  const std::int64_t offset = index * bounds.strides[0];
-  const std::int64_t bound = bounds.dtype == DType::int64 ? static_cast<const std::int64_t*>(bounds.data)[offset]
-                                                          : static_cast<const std::int32_t*>(bounds.data)[offset];
-  return bound < 0 ? 0 : smaller(bound, problem.tokens);
+  return given(problem.cu_seqlens) ? integers_of(problem.cu_seqlens).boundary(index, problem.tokens)
+                                   : index * problem.tokens;
 }
 
 constexpr Document document_at(const ConvolutionProblem& problem, std::int64_t index) {

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "core/integers.h"
 #include "deltarelay/tensor.h"
 
 namespace deltarelay {
@@ -12,9 +13,7 @@ inline constexpr std::int64_t kNoSlot = -1;
 
 /// An element of an int32 or int64 tensor with one or two dimensions.
 constexpr std::int64_t integer_at(const TensorView& tensor, std::int64_t row, std::int64_t column = 0) {
-  const std::int64_t offset = row * tensor.strides[0] + column * tensor.strides[1];
-  return tensor.dtype == DType::int64 ? static_cast<const std::int64_t*>(tensor.data)[offset]
-                                      : static_cast<const std::int32_t*>(tensor.data)[offset];
+  return integers_of(tensor).at(row, column * tensor.strides[1]);
 }
 
 constexpr std::int64_t clamped(std::int64_t value, std::int64_t low, std::int64_t high) {
@@ -57,7 +56,7 @@ struct Sequences {
 
   /// Counted through the batch.
   [[nodiscard]] constexpr std::int64_t boundary(std::int64_t index) const {
-    return packed() ? clamped(integer_at(cu_seqlens, index), 0, tokens) : index * tokens;
+    return packed() ? integers_of(cu_seqlens).boundary(index, tokens) : index * tokens;
   }
 
   [[nodiscard]] constexpr Sequence operator[](std::int64_t index) const {

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "core/integers.h"
 #include "cuda/runtime.h"
 #include "interface/attention_band.h"
 
@@ -61,9 +62,7 @@ struct BandList {
 
 /// Boundaries on the device.
 struct Boundaries {
-  const void* data = nullptr;
-  std::int64_t stride = 0;
-  bool wide = false;
+  Integers values;
   int tokens = 0;
 };
 

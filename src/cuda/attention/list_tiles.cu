@@ -13,7 +13,7 @@ class Bands {
  public:
   /// The whole block builds this together. If boundaries ever decrease, every token counts as padding.
   DELTARELAY_DEVICE explicit Bands(const ListArguments& arguments) : arguments_(arguments) {
-    if (arguments.boundaries[0].data == nullptr) return;
+    if (arguments.boundaries[0].values.data == nullptr) return;
     bool ordered = true;
     for (int index = 1 + thread_index(); index + 1 < arguments.bands[0].count; index += kListThreads) {
       for (const Side side : {Side::queries, Side::keys}) ordered &= boundary(side, index - 1) <= boundary(side, index);
@@ -23,7 +23,8 @@ class Bands {
 
   [[nodiscard]] DELTARELAY_DEVICE Band at(Side side, int index) const {
     const BandList& list = arguments_.bands[static_cast<int>(side)];
-    if (arguments_.boundaries[0].data == nullptr) return list.uploaded == nullptr ? list.single : list.uploaded[index];
+    if (arguments_.boundaries[0].values.data == nullptr)
+      return list.uploaded == nullptr ? list.single : list.uploaded[index];
     if (index == 0) return {.rows = boundary(side, 0)};
     if (index + 1 == list.count) {
       const int begin = boundary(side, index - 1);
@@ -55,9 +56,7 @@ class Bands {
   [[nodiscard]] DELTARELAY_DEVICE int boundary(Side side, int index) const {
     if (!ordered_) return 0;
     const Boundaries& all = arguments_.boundaries[static_cast<int>(side)];
-    const int64_t value = all.wide ? static_cast<const int64_t*>(all.data)[index * all.stride]
-                                   : static_cast<const int32_t*>(all.data)[index * all.stride];
-    return static_cast<int>(min(max(value, int64_t{0}), int64_t{all.tokens}));
+    return all.values.boundary(index, all.tokens);
   }
 
   const ListArguments& arguments_;

@@ -188,11 +188,8 @@ class Call {
   void take_bands(Side side) {
     BandList& list = list_.bands[static_cast<int>(side)];
     if (problem_.cu_seqlens_q.present()) {
-      const auto boundaries = [&](const TensorView& view, Side of) {
-        return Boundaries{view.data, view.strides[0], view.dtype == DType::int64, tokens(of)};
-      };
-      list_.boundaries[0] = boundaries(problem_.cu_seqlens_q, Side::queries);
-      list_.boundaries[1] = boundaries(problem_.cu_seqlens_k, Side::keys);
+      list_.boundaries[0] = {integers_of(problem_.cu_seqlens_q), tokens(Side::queries)};
+      list_.boundaries[1] = {integers_of(problem_.cu_seqlens_k), tokens(Side::keys)};
       list_.window = problem_.window;
       // The documents, and the padding on either side of them.
       list.count = checked_count(problem_.cu_seqlens_q.shape[0] + 1);

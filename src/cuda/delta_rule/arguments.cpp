@@ -53,10 +53,7 @@ Problem device_problem(const DeltaRuleProblem& problem) {
     throw ValueError("one CUDA call takes at most " + std::to_string(kMaxCount) + " tokens and documents, got " +
                      std::to_string(tokens) + " tokens in " + std::to_string(problem.documents) + " documents");
   }
-  const TensorView& bounds = problem.cu_seqlens;
-  Problem result{.schedule = {.bounds = bounds.present() ? bounds.data : nullptr,
-                              .bounds_stride = bounds.strides[0],
-                              .wide_bounds = bounds.dtype == DType::int64,
+  Problem result{.schedule = {.bounds = integers_of(problem.cu_seqlens),
                               .documents = static_cast<int>(problem.documents),
                               .row_tokens = static_cast<int>(problem.tokens),
                               .slots = static_cast<int>(tokens / kChunk + problem.documents),

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "core/integers.h"
 #include "deltarelay/tensor.h"
 #include "interface/delta_rule_params.h"
 
@@ -48,9 +49,7 @@ struct HeadTensor {
 /// begin(d) / 64 + d + j, which needs no table and leaves at most one slot unused for each document. The slots are cut
 /// into equal ranges, and one block of threads walks each range of each head.
 struct Schedule {
-  const void* bounds = nullptr;  ///< cu_seqlens; null for a dense batch.
-  std::int64_t bounds_stride = 0;
-  bool wide_bounds = false;
+  Integers bounds;  ///< cu_seqlens; absent for a dense batch.
   int documents = 0;
   int row_tokens = 0;  ///< T
   int slots = 0;

@@ -49,11 +49,8 @@ struct Piece {
 };
 
 DELTARELAY_DEVICE int document_begin(const Schedule& schedule, int document) {
-  if (schedule.bounds == nullptr) return document * schedule.row_tokens;
-  const int64_t index = document * schedule.bounds_stride;
-  const int64_t bound = schedule.wide_bounds ? static_cast<const int64_t*>(schedule.bounds)[index]
-                                             : static_cast<const int32_t*>(schedule.bounds)[index];
-  return bound < 0 ? 0 : bound > schedule.row_tokens ? schedule.row_tokens : static_cast<int>(bound);
+  if (schedule.bounds.data == nullptr) return document * schedule.row_tokens;
+  return schedule.bounds.boundary(document, schedule.row_tokens);
 }
 
 /// The slots of a document's chunks.
@@ -114,7 +111,7 @@ class Range {
     const int chunks = (tokens + kChunk - 1) / kChunk;
     const int first = schedule_.uncut && slot < begin_ ? chunks : min(max(begin_ - slot, 0), chunks);
     const int last = schedule_.uncut && slot < end_ ? chunks : max(min(end_ - slot, chunks), first);
-    const bool dense = schedule_.bounds == nullptr;
+    const bool dense = schedule_.bounds.data == nullptr;
     return {.document = document,
             .batch = dense ? document : 0,
             .token = (dense ? 0 : begin) + first * kChunk,
@@ -172,7 +169,7 @@ DELTARELAY_DEVICE bool has_vectors_of(const TokenTensor& tensor) {
 
 /// The tokens that no document holds.
 DELTARELAY_DEVICE int padding_tokens(const Schedule& schedule) {
-  if (schedule.bounds == nullptr) return 0;
+  if (schedule.bounds.data == nullptr) return 0;
   return schedule.row_tokens - max(document_begin(schedule, schedule.documents) - document_begin(schedule, 0), 0);
 }
 
