@@ -82,7 +82,7 @@ inline constexpr int kCounters = 2;
 
 /// The order of the work: sections of key heads one after another, so that what they read stays in the L2 cache, and in
 /// each section the tiles that a causal mask makes longest first.
-struct Schedule {
+struct TileOrder {
   const WorkTile* tiles = nullptr;
   int* counter = nullptr;  ///< The items that persistent blocks have drawn.
   int slots = 0;
@@ -161,7 +161,7 @@ struct PassArguments {
   Rows streamed[2];  ///< The other two.
   Rows results[2];   ///< None and the output, dq and none, or dk and dv. They have the type of q, or float32.
   bool accumulate = false;
-  Schedule schedule;
+  TileOrder schedule;
   float scale = 1;
   int heads = 0;
   int group = 0;  ///< Query heads in a key head.

@@ -39,7 +39,7 @@ struct Memory {
 template <class E, Kind kKind>
 class Stream {
  public:
-  DELTARELAY_DEVICE Stream(const PassArguments& pass, Schedule::Item item, int slice)
+  DELTARELAY_DEVICE Stream(const PassArguments& pass, TileOrder::Item item, int slice)
       : tile(pass.schedule.tiles[item.slot]),
         head(item.head),
         row(tile.first_row + warp_index() * kBlock),

@@ -150,7 +150,7 @@ class Call {
     if (!live()) return;
     pass.accumulate = true;
     // Few query heads at a time, since their sums must stay in the L2 cache too.
-    Schedule& schedule = pass.schedule;
+    TileOrder& schedule = pass.schedule;
     schedule.key_heads = problem_.heads();
     schedule.section = std::min(device_.multiprocessors / schedule.slots + 1, problem_.heads());
     void* const stream = execution_->stream;

@@ -48,7 +48,7 @@ struct HeadTensor {
 /// Where the documents lie, and how their chunks are dealt out. Chunk j of document d has the slot
 /// begin(d) / 64 + d + j, which needs no table and leaves at most one slot unused for each document. The slots are cut
 /// into equal ranges, and one block of threads walks each range of each head.
-struct Schedule {
+struct ChunkSchedule {
   Integers bounds;  ///< cu_seqlens; absent for a dense batch.
   int documents = 0;
   int row_tokens = 0;  ///< T
@@ -66,7 +66,7 @@ struct Schedule {
 };
 
 struct Problem {
-  Schedule schedule;
+  ChunkSchedule schedule;
   TokenTensor q;
   TokenTensor k;
   TokenTensor v;
@@ -117,7 +117,7 @@ struct Summaries {
   Fade* fades = nullptr;  ///< [index, HV, kFadeFlags], for each 64 rows of the transition.
 
   /// How many of the scan's ranges need a summary, given the schedule of the parts. Nothing flows on from the last.
-  [[nodiscard]] constexpr int needed_ranges(const Schedule& schedule) const {
+  [[nodiscard]] constexpr int needed_ranges(const ChunkSchedule& schedule) const {
     return schedule.ranges / parts - (whole_documents ? 0 : 1);
   }
 };

@@ -32,7 +32,7 @@ int choose_ranges(const Problem& problem, int blocks_per_range, int resident_blo
   constexpr int kLaunches = 4;
   constexpr int kTypicalHorizon = 12;
   constexpr int kMaxWaves = 4;
-  const Schedule& schedule = problem.schedule;
+  const ChunkSchedule& schedule = problem.schedule;
   if (blocks_per_range == 0 || schedule.documents == 0) return 1;
   if (schedule.uncut) return std::clamp(kMaxWaves * resident_blocks / blocks_per_range, 1, schedule.documents);
   const int horizon = std::min(kTypicalHorizon, schedule.slots / schedule.documents);

@@ -95,7 +95,7 @@ DELTARELAY_DEVICE bool follow_chain(const Links& links, int link, bool of_transi
 
 /// Of a single document only the last chain matters. This looks for its start from the document's end back.
 DELTARELAY_DEVICE void follow_document(const Links& links, bool of_transition, int column) {
-  const Schedule& schedule = links.arguments.problem.schedule;
+  const ChunkSchedule& schedule = links.arguments.problem.schedule;
   const Summaries& summaries = links.arguments.summaries;
   const bool forward = summaries.flow == Flow::forward;
   const Slots slots = slots_of(schedule, summaries.only_document);

@@ -48,7 +48,7 @@ struct Piece {
   }
 };
 
-DELTARELAY_DEVICE int document_begin(const Schedule& schedule, int document) {
+DELTARELAY_DEVICE int document_begin(const ChunkSchedule& schedule, int document) {
   if (schedule.bounds.data == nullptr) return document * schedule.row_tokens;
   return schedule.bounds.boundary(document, schedule.row_tokens);
 }
@@ -59,14 +59,14 @@ struct Slots {
   int end;
 };
 
-DELTARELAY_DEVICE Slots slots_of(const Schedule& schedule, int document) {
+DELTARELAY_DEVICE Slots slots_of(const ChunkSchedule& schedule, int document) {
   const int begin = document_begin(schedule, document);
   const int tokens = max(document_begin(schedule, document + 1) - begin, 0);
   return {begin / kChunk + document, begin / kChunk + document + (tokens + kChunk - 1) / kChunk};
 }
 
 /// The last document that starts at or before `slot`, or the first. The whole warp calls this, and probes 32 at once.
-DELTARELAY_DEVICE int document_at(const Schedule& schedule, int slot) {
+DELTARELAY_DEVICE int document_at(const ChunkSchedule& schedule, int slot) {
   int low = 0;
   for (int count = schedule.documents; count > 1;) {
     const int step = (count + kWarp - 1) / kWarp;
@@ -82,17 +82,17 @@ DELTARELAY_DEVICE int document_at(const Schedule& schedule, int slot) {
 /// A run of slots, and the documents that may have a piece in it. The whole warp constructs it.
 class Range {
  public:
-  DELTARELAY_DEVICE Range(const Schedule& schedule, int begin, int end)
+  DELTARELAY_DEVICE Range(const ChunkSchedule& schedule, int begin, int end)
       : schedule_(schedule), begin_(begin), end_(end), first_(document_at(schedule, begin)) {
     const int last = end == begin + 1 ? first_ : document_at(schedule, end - 1);
     documents_ = schedule.documents == 0 ? 0 : last + 1 - first_;
   }
 
-  DELTARELAY_DEVICE Range(const Schedule& schedule, int index)
+  DELTARELAY_DEVICE Range(const ChunkSchedule& schedule, int index)
       : Range(schedule, cut(schedule, index), cut(schedule, index + 1)) {}
 
   /// The first slot of a range: slots * index / ranges, exactly so for up to 2^16 ranges.
-  DELTARELAY_DEVICE static int cut(const Schedule& schedule, int index) {
+  DELTARELAY_DEVICE static int cut(const ChunkSchedule& schedule, int index) {
     return static_cast<int>(schedule.range_slots * static_cast<uint32_t>(index) >> 32);
   }
 
@@ -134,7 +134,7 @@ class Range {
   }
 
  private:
-  const Schedule& schedule_;
+  const ChunkSchedule& schedule_;
   int begin_;
   int end_;
   int first_;
@@ -142,14 +142,14 @@ class Range {
 };
 
 /// Whether a flow through a document's slots has stopped by the end of a range.
-DELTARELAY_DEVICE bool closes_within(const Schedule& schedule, const Slots& slots, int range, Flow flow) {
+DELTARELAY_DEVICE bool closes_within(const ChunkSchedule& schedule, const Slots& slots, int range, Flow flow) {
   return flow == Flow::forward ? slots.end <= Range::cut(schedule, range + 1)
                                : slots.begin >= Range::cut(schedule, range);
 }
 
 /// The piece that is the chunk of one slot. It has no tokens where the slot is unused.
-DELTARELAY_DEVICE Piece piece_at(const Schedule& schedule, int slot) {
-  Schedule chunks = schedule;
+DELTARELAY_DEVICE Piece piece_at(const ChunkSchedule& schedule, int slot) {
+  ChunkSchedule chunks = schedule;
   chunks.uncut = false;
   const Range range(chunks, slot, slot + 1);
   return range.documents() == 0 ? Piece{} : range.piece(0, Flow::forward);
@@ -168,13 +168,13 @@ DELTARELAY_DEVICE bool has_vectors_of(const TokenTensor& tensor) {
 }
 
 /// The tokens that no document holds.
-DELTARELAY_DEVICE int padding_tokens(const Schedule& schedule) {
+DELTARELAY_DEVICE int padding_tokens(const ChunkSchedule& schedule) {
   if (schedule.bounds.data == nullptr) return 0;
   return schedule.row_tokens - max(document_begin(schedule, schedule.documents) - document_begin(schedule, 0), 0);
 }
 
 /// Zeroes the tokens that no document holds. Each thread of the grid takes a share.
-DELTARELAY_DEVICE void zero_padding(const Schedule& schedule, const TokenTensor& tensor) {
+DELTARELAY_DEVICE void zero_padding(const ChunkSchedule& schedule, const TokenTensor& tensor) {
   const int tokens = padding_tokens(schedule);
   const int begin = document_begin(schedule, 0);
   DELTARELAY_NO_UNROLL
@@ -190,7 +190,7 @@ DELTARELAY_DEVICE void zero_padding(const Schedule& schedule, const TokenTensor&
   }
 }
 
-DELTARELAY_DEVICE void zero_padding(const Schedule& schedule, const Gradients& gradients) {
+DELTARELAY_DEVICE void zero_padding(const ChunkSchedule& schedule, const Gradients& gradients) {
   if (block_index() >= padding_tokens(schedule)) return;
   zero_padding(schedule, gradients.q);
   zero_padding(schedule, gradients.k);

@@ -7,10 +7,10 @@ namespace deltarelay::cuda {
 namespace {
 
 // A summary's parts must end where the scan's ranges do.
-TEST(Schedule, CutsAreTheExactQuotients) {
+TEST(ChunkSchedule, CutsAreTheExactQuotients) {
   for (const int slots : {1, 7, 513, 65'537, (1 << 26) - 1, 1 << 26}) {
     for (const int ranges : {1, 3, 132, 528, 2'111, 65'535}) {
-      Schedule schedule{.slots = slots};
+      ChunkSchedule schedule{.slots = slots};
       schedule.set_ranges(ranges);
       for (int index = 0; index <= ranges; ++index) {
         ASSERT_EQ(Range::cut(schedule, index), std::int64_t{slots} * index / ranges) << slots << " / " << ranges;

@@ -141,7 +141,7 @@ DELTARELAY_DEVICE void load_item(const Arguments& arguments, Memory<Config>& mem
 /// Draws each item as late as it can, so that the blocks end together.
 template <class Config>
 DELTARELAY_DEVICE void load_items(const Arguments& arguments, Memory<Config>& memory) {
-  const Schedule& schedule = arguments.pass.schedule;
+  const TileOrder& schedule = arguments.pass.schedule;
   Progress progress;
   for (int index = block_index();; index = static_cast<int>(gridDim.x) + draw_number(schedule.counter)) {
     PhaseBarrier& issued = memory.ticket_pipe.acquire(progress.tickets);
@@ -150,7 +150,7 @@ DELTARELAY_DEVICE void load_items(const Arguments& arguments, Memory<Config>& me
       ticket.tile.band.rows = 0;
       return issued.arrive();
     }
-    const Schedule::Item item = schedule.item(index);
+    const TileOrder::Item item = schedule.item(index);
     ticket.slot = item.slot;
     ticket.head = item.head;
     ticket.tile = schedule.tiles[item.slot];

@@ -69,7 +69,7 @@ struct RowPart {
 template <class E>
 __global__ void __launch_bounds__(kThreads) gather_kernel(const __grid_constant__ GradientArguments arguments) {
   const Problem& problem = arguments.problem;
-  const Schedule& schedule = problem.schedule;
+  const ChunkSchedule& schedule = problem.schedule;
   zero_padding(schedule, arguments.gradients);
   const bool keys = block_index() % 2 == 1;
   const int flat = block_index() / 2 * kRowsPerBlock + thread_index() / kRowLanes;

@@ -79,7 +79,7 @@ Problem with_ranges(const DeltaRuleProblem& source) {
 int summary_parts(const Problem& problem, const DeltaRuleProblem& source) {
   constexpr int kPartChunks = 40;
   constexpr int kMostParts = 4;
-  const Schedule& schedule = problem.schedule;
+  const ChunkSchedule& schedule = problem.schedule;
   if (!source.allow_fade || !schedule.cuts_documents()) return 1;
   return std::clamp(schedule.slots / schedule.ranges / kPartChunks, 1, kMostParts);
 }

@@ -179,7 +179,7 @@ DELTARELAY_DEVICE void set_registers() {
 }
 
 /// The parts next to the scan's cuts come first, since the others may turn out not to matter.
-DELTARELAY_DEVICE int part_of_block(const Summaries& summaries, const Schedule& schedule, int index) {
+DELTARELAY_DEVICE int part_of_block(const Summaries& summaries, const ChunkSchedule& schedule, int index) {
   const int ranges = summaries.needed_ranges(schedule);
   return part_at_cut(summaries, needed_range(summaries, index % ranges)) - step_of(summaries.flow) * (index / ranges);
 }

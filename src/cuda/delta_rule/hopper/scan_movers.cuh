@@ -29,7 +29,7 @@ DELTARELAY_DEVICE bool is_overtaken(const ScanMemory<Config>& memory) {
 template <class Config>
 DELTARELAY_DEVICE bool is_needed(const ScanContext<Config>& context, const Piece& piece) {
   const ScanArguments& arguments = context.arguments;
-  const Schedule& schedule = context.problem.schedule;
+  const ChunkSchedule& schedule = context.problem.schedule;
   const Flow flow = arguments.summaries.flow;
   const int step = step_of(flow);
   const int own = context.range_index();

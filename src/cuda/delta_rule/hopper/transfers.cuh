@@ -138,7 +138,7 @@ struct PieceStep {
 
 /// Calls `visit(piece)` for each empty document of a range. They get no turn.
 template <class Visitor>
-DELTARELAY_DEVICE void for_each_empty_document(const Schedule& schedule, int range_index, Visitor visit) {
+DELTARELAY_DEVICE void for_each_empty_document(const ChunkSchedule& schedule, int range_index, Visitor visit) {
   const Range range(schedule, range_index);
   for (int index = 0; index < range.documents(); ++index) {
     const Piece piece = range.piece(index, Flow::forward);
