@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/device/block.cuh"
-#include "cuda/device/hopper_instructions.cuh"
+#include "cuda/device/wgmma.cuh"
 
 namespace deltarelay::cuda {
 

@@ -83,7 +83,7 @@ class OwnRows {
     const uint32_t address = right.address_over_16();
     for_each_step<kColumns / kBlock>([&](auto step) {
       constexpr int kStep = decltype(step)::value;
-      start_wide_product<kIsBfloat16<E>, kRows, kStep != 0, AlongRows<kTileRows, kStep>, AlongRows<kRows, kStep>>(
+      start_product<kIsBfloat16<E>, kRows, kStep != 0, AlongRows<kTileRows, kStep>, AlongRows<kRows, kStep>>(
           reinterpret_cast<float*>(pairs), address_, address);
     });
     commit_products();
@@ -104,7 +104,7 @@ DELTARELAY_DEVICE void start_sum(Block (&result)[kColumns / kBlock], const Opera
     constexpr int kStep = decltype(index)::value / kParts;
     constexpr int kColumn = decltype(index)::value % kParts * kWidest;
     constexpr int kWidth = kColumns - kColumn < kWidest ? kColumns - kColumn : kWidest;
-    start_wide_product<kIsBfloat16<E>, kWidth, true, DownColumns<kRows, kStep, kColumn>>(
+    start_product<kIsBfloat16<E>, kWidth, true, DownColumns<kRows, kStep, kColumn>>(
         reinterpret_cast<float*>(result) + kColumn / 2, left[kStep].pair, address);
   });
   commit_products();
@@ -118,8 +118,8 @@ DELTARELAY_DEVICE void start_transposed(Strip& result, const Panel<E, kRows, kTi
   const uint32_t right_address = right.address_over_16() + strip * (kRows * kTileRowBytes / 16);
   for_each_step<kRows / kBlock>([&](auto step) {
     using Place = DownColumns<kRows, decltype(step)::value, 0>;
-    start_wide_product<kIsBfloat16<E>, kTile, decltype(step)::value != 0, Place, Place>(
-        reinterpret_cast<float*>(result), left_address, right_address);
+    start_product<kIsBfloat16<E>, kTile, decltype(step)::value != 0, Place, Place>(reinterpret_cast<float*>(result),
+                                                                                   left_address, right_address);
   });
   commit_products();
 }

@@ -27,15 +27,24 @@ DELTARELAY_DEVICE Factor<E, true> transposed(const Tile<E>& tile) {
   return {shared_address(&tile) / 16};
 }
 
+/// Step `kStep` of a sum along a tile's rows, or down its columns.
+template <int kStep, bool kDown>
+struct TileStep {
+  static constexpr bool kTransposed = kDown;
+  static constexpr int kTileStride = 1024;  // Not used within one tile.
+  static constexpr int kOffset = 2 * kStep * kBlock * (kDown ? kTile : 1);
+};
+
 template <bool kAdd, int kStep, class E, bool kRight>
 DELTARELAY_DEVICE void product_step(Strip& c, const OperandStrip<E>& a, Factor<E, kRight> b) {
-  start_product<kIsBfloat16<E>, kAdd, kStep, !kRight>(reinterpret_cast<float*>(c), a[kStep].pair, b.address_over_16);
+  start_product<kIsBfloat16<E>, kTile, kAdd, TileStep<kStep, !kRight>>(reinterpret_cast<float*>(c), a[kStep].pair,
+                                                                       b.address_over_16);
 }
 
 template <bool kAdd, int kStep, class E, bool kLeft, bool kRight>
 DELTARELAY_DEVICE void product_step(Strip& c, Factor<E, kLeft> a, Factor<E, kRight> b) {
-  start_product<kIsBfloat16<E>, kAdd, kStep, kLeft, !kRight>(reinterpret_cast<float*>(c), a.address_over_16,
-                                                             b.address_over_16);
+  start_product<kIsBfloat16<E>, kTile, kAdd, TileStep<kStep, kLeft>, TileStep<kStep, !kRight>>(
+      reinterpret_cast<float*>(c), a.address_over_16, b.address_over_16);
 }
 
 /// c += a b

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "cuda/device/numbers.cuh"
+#include "cuda/device/wgmma.cuh"
 
 namespace deltarelay::cuda {
 namespace {

@@ -82,39 +82,4 @@ void grow_registers() {}
 template <int kRegisters>
 void shrink_registers() {}
 
-inline void begin_products() {}
-inline void commit_products() { emulator::commit(emulator::Queue::products); }
-
-template <int kPending>
-void wait_for_product_groups() {
-  emulator::complete(emulator::Queue::products, kPending);
-}
-
-inline void pin(float& /*x*/) {}
-inline void pin(uint32_t& /*x*/) {}
-
-struct WarpgroupProduct {
-  float* c;
-  const uint32_t* registers;  ///< Operand a, or null where it is in shared memory.
-  uint32_t a;
-  uint32_t b;
-  bool bfloat16;
-  bool add;
-  bool transpose_a;
-  bool transpose_b;
-};
-
-void start_product(const WarpgroupProduct& product);
-
-template <bool kBfloat16, bool kAdd, int kStep, bool kTransposeB>
-void start_product(float* c, const uint32_t (&a)[4], uint32_t b) {
-  start_product({c, a, 0, b + kStep * (kTransposeB ? 128 : 2), kBfloat16, kAdd, false, kTransposeB});
-}
-
-template <bool kBfloat16, bool kAdd, int kStep, bool kTransposeA, bool kTransposeB>
-void start_product(float* c, uint32_t a, uint32_t b) {
-  start_product({c, nullptr, a + kStep * (kTransposeA ? 128 : 2), b + kStep * (kTransposeB ? 128 : 2), kBfloat16, kAdd,
-                 kTransposeA, kTransposeB});
-}
-
 }  // namespace deltarelay::cuda
