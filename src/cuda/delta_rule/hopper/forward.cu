@@ -1,5 +1,6 @@
 // The forward pass.
 #include "cuda/delta_rule/hopper/forward_step.cuh"
+#include "cuda/delta_rule/hopper/scan.cuh"
 
 namespace deltarelay::cuda::hopper {
 namespace {

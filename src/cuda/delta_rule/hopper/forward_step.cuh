@@ -1,7 +1,7 @@
 // One chunk of the recurrence in a consumer warpgroup. Every strip is transposed: [16 state columns, 64 tokens].
 #pragma once
 
-#include "cuda/delta_rule/hopper/scan.cuh"
+#include "cuda/delta_rule/hopper/scan_turn.cuh"
 
 namespace deltarelay::cuda::hopper {
 

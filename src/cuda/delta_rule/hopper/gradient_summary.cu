@@ -1,5 +1,7 @@
 // G and M^T of a piece, from its first chunk on: M follows the recurrence without values, and G = sum of O^T dO.
 #include "cuda/delta_rule/hopper/forward_step.cuh"
+#include "cuda/delta_rule/hopper/scan.cuh"
+#include "cuda/delta_rule/hopper/summary_consumer.cuh"
 
 namespace deltarelay::cuda::hopper {
 namespace {

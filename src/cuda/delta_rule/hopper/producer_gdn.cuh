@@ -1,7 +1,7 @@
 // GDN's producers: the warpgroups that work out a chunk's N and P, which do not depend on the state.
 #pragma once
 
-#include "cuda/delta_rule/hopper/scan_memory.cuh"
+#include "cuda/delta_rule/hopper/scan_handover.cuh"
 
 namespace deltarelay::cuda::hopper {
 

@@ -1,7 +1,7 @@
 // KDA's producer: the warpgroup that works out a chunk's decayed tiles, A and P, none of which depend on the state.
 #pragma once
 
-#include "cuda/delta_rule/hopper/scan_memory.cuh"
+#include "cuda/delta_rule/hopper/scan_handover.cuh"
 
 namespace deltarelay::cuda::hopper {
 

@@ -6,48 +6,10 @@
 
 #include "cuda/delta_rule/channel_decay.cuh"
 #include "cuda/delta_rule/hopper/channel_tiles.cuh"
+#include "cuda/delta_rule/hopper/scan_config.cuh"
 #include "cuda/delta_rule/inversion.cuh"
 
 namespace deltarelay::cuda::hopper {
-
-inline constexpr int kConsumers = 2;
-inline constexpr int kConsumerWarps = 4 * kConsumers;
-
-template <class Element, bool kChannels, ScanKind kScanKind>
-struct ScanConfig {
-  using E = Element;
-  static constexpr bool kPerChannel = kChannels;
-  static constexpr bool kSummary = kScanKind != ScanKind::outputs;
-  static constexpr bool kQueries = kScanKind != ScanKind::state_summary;
-  static constexpr bool kLoadsTriangles = kScanKind == ScanKind::saved_gradient_summary;
-
-  /// KDA's producer has the most to do, so the consumers invert for it where they have the registers.
-  static constexpr bool kConsumersInvert = kPerChannel && !kSummary;
-
-  /// The order of the chunks. A summary runs against the flow that it describes.
-  static constexpr Flow kFlow = kQueries ? Flow::forward : Flow::backward;
-  using Pieces = std::conditional_t<kSummary, SummaryPieces, AllPieces<kFlow>>;
-
-  /// A producer's warps wait far more than they issue. Where the registers allow it, two take the chunks in turn.
-  static constexpr int kProducers = kPerChannel || kSummary ? 1 : 2;
-  static constexpr int kGroups = kConsumers + kProducers + 1;
-  static constexpr int kThreads = kGroups * kWarpgroup;
-
-  // The warpgroups share out the registers that they have at launch. Products cannot use the first 24.
-  static constexpr int kLaunchRegisters = 65536 / kThreads / 8 * 8;
-  static constexpr int kConsumerRegisters = kSummary ? 192 : kPerChannel ? 160 : 152;
-  static constexpr int kMoverRegisters = kSummary && (kLoadsTriangles || !kPerChannel) ? 24 : 32;
-  static constexpr int kProducerRegisters =
-      (kGroups * kLaunchRegisters - kConsumers * kConsumerRegisters - kMoverRegisters) / kProducers;
-
-  DELTARELAY_DEVICE static Pieces pieces(const ScanArguments& arguments, const Range& range) {
-    if constexpr (kSummary) {
-      return {arguments.summaries, range};
-    } else {
-      return {range};
-    }
-  }
-};
 
 /// How far a summary's transition has shrunk.
 enum class Transition : uint8_t { large, small, half_faded, faded };
@@ -195,83 +157,5 @@ struct ScanContext {
   [[nodiscard]] DELTARELAY_DEVICE int range_index() const { return memory.range_index; }
   [[nodiscard]] DELTARELAY_DEVICE bool saving() const { return !Config::kSummary && arguments.saved.tokens != nullptr; }
 };
-
-/// The factors of a thread's token, for the consumers and for the backward. In a state summary `write` includes
-/// beta. A producer's first two warps call this, since they have the least of the triangles to do.
-template <class Config>
-DELTARELAY_DEVICE void publish_scales(const ScanContext<Config>& context, unsigned turn) {
-  ScanMemory<Config>& memory = context.memory;
-  const auto& tokens = memory.tokens(turn);
-  auto& scalars = memory.scalars[turn % 2];
-  const int token = thread_index() % kChunk;
-  const SavedToken own = {.beta = tokens.beta[token],
-                          .query_norm = Config::kQueries ? tokens.query_norm[token] : 0,
-                          .key_norm = tokens.key_norm[token],
-                          .log2_decay = Config::kPerChannel ? 0 : tokens.log2_decay[token]};
-  set_scales<Config::kPerChannel>(scalars.scales, token, own, context.problem.scale,
-                                  tokens.log2_decay[Config::kPerChannel ? 0 : kChunk - 1]);
-  if (!Config::kQueries) scalars.scales.write[token] *= own.beta;
-  if (!Config::kPerChannel && token == kChunk - 1) scalars.decay[0] = exp2_approx(own.log2_decay);
-  if (!Config::kSummary) memory.outputs.saved_tokens[turn % 2][token] = own;
-}
-
-/// Zeroes a warp's blocks to the right of the diagonal.
-template <class E>
-DELTARELAY_DEVICE void clear_upper_blocks(Tile<E>& tile, int warp) {
-  DELTARELAY_NO_UNROLL
-  for (int b = warp + 1; b < kTileBlocks; ++b) store_block(tile, warp, b, Operand<E>{});
-}
-
-/// The second half of the inversion, which writes a warp's rows of N up to the diagonal. A state summary
-/// gets N diag(beta), which spares its consumers two passes.
-template <class Config>
-DELTARELAY_DEVICE void write_inverse(const ScanContext<Config>& context, unsigned turn, const float* beta) {
-  using E = typename Config::E;
-  Tile<E>& inverse = context.memory.stages[turn % 2].inverse;
-  const int warp = context.role.warp;
-  merge_blocks<E>(warp, beta, context.memory.scratch_of(turn), [&](int b, const Block& block) {
-    store_block(inverse, warp, b, round_to<E>(Config::kQueries ? block : block * column_values(beta + b * kBlock)));
-  });
-}
-
-/// Starts to store a warp's rows of N (0) or P (1) for the backward.
-template <class Config>
-DELTARELAY_DEVICE void save_triangle(const ScanContext<Config>& context, const Chunk& chunk, unsigned turn, int which) {
-  const auto& stage = context.memory.stages[turn % 2];
-  const int row = context.role.warp * kBlock;
-  uint16_t* rows = saved_triangle(context.arguments.saved, context.problem, chunk, context.head(), which) + row * kTile;
-  const int bytes = min(chunk.length - row, kBlock) * kRowBytes;
-  if (bytes > 0 && is_elected())
-    store_bytes_async(rows, (which == 0 ? stage.inverse : stage.scores).data + row * kTile, bytes);
-}
-
-/// Stores what a producer's warp has written for the backward.
-template <class Config>
-DELTARELAY_DEVICE void save_rows(const ScanContext<Config>& context, const Chunk& chunk, unsigned turn) {
-  if (!Config::kConsumersInvert) save_triangle(context, chunk, turn, 0);
-  save_triangle(context, chunk, turn, 1);
-  if (const int token = context.role.warp * kWarp; token < chunk.length && is_elected()) {
-    store_bytes_async(saved_tokens(context.arguments.saved, context.problem, chunk, context.head()) + token,
-                      context.memory.outputs.saved_tokens[turn % 2] + token,
-                      min(chunk.length - token, kWarp) * sizeof(SavedToken));
-  }
-  commit_stores();
-}
-
-/// The producer's last step.
-template <class Config>
-DELTARELAY_DEVICE void hand_over(const ScanContext<Config>& context, unsigned turn) {
-  ScanMemory<Config>& memory = context.memory;
-  const Chunk chunk = memory.ticket(turn).step.chunk;
-  if (const int length = chunk.length; length < kChunk) [[unlikely]] {
-    memory.values_loaded.wait(turn);
-    for (auto& tile : memory.stages[turn % 2].values) clear_tail(tile, length);
-    if (Config::kLoadsTriangles) clear_tail(memory.stages[turn % 2].inverse, length);
-    if (Config::kLoadsTriangles) clear_tail(memory.stages[turn % 2].scores, length);
-  }
-  fence_shared_for_async();
-  arrive_as_warp(memory.prepared[turn]);
-  if (context.saving()) save_rows(context, chunk, turn);
-}
 
 }  // namespace deltarelay::cuda::hopper

@@ -1,5 +1,6 @@
 // S and M of a piece, from its last chunk back: M^T follows the recurrence of dS without dO, and S = sum of dV^T V.
 #include "cuda/delta_rule/hopper/scan.cuh"
+#include "cuda/delta_rule/hopper/summary_consumer.cuh"
 
 namespace deltarelay::cuda::hopper {
 namespace {

@@ -1,0 +1,47 @@
+// The variants of a scan: which warpgroups each has, and how they share the registers.
+#pragma once
+
+#include "cuda/delta_rule/hopper/transfers.cuh"
+
+namespace deltarelay::cuda::hopper {
+
+inline constexpr int kConsumers = 2;
+inline constexpr int kConsumerWarps = 4 * kConsumers;
+
+template <class Element, bool kChannels, ScanKind kScanKind>
+struct ScanConfig {
+  using E = Element;
+  static constexpr bool kPerChannel = kChannels;
+  static constexpr bool kSummary = kScanKind != ScanKind::outputs;
+  static constexpr bool kQueries = kScanKind != ScanKind::state_summary;
+  static constexpr bool kLoadsTriangles = kScanKind == ScanKind::saved_gradient_summary;
+
+  /// KDA's producer has the most to do, so the consumers invert for it where they have the registers.
+  static constexpr bool kConsumersInvert = kPerChannel && !kSummary;
+
+  /// The order of the chunks. A summary runs against the flow that it describes.
+  static constexpr Flow kFlow = kQueries ? Flow::forward : Flow::backward;
+  using Pieces = std::conditional_t<kSummary, SummaryPieces, AllPieces<kFlow>>;
+
+  /// A producer's warps wait far more than they issue. Where the registers allow it, two take the chunks in turn.
+  static constexpr int kProducers = kPerChannel || kSummary ? 1 : 2;
+  static constexpr int kGroups = kConsumers + kProducers + 1;
+  static constexpr int kThreads = kGroups * kWarpgroup;
+
+  // The warpgroups share out the registers that they have at launch. Products cannot use the first 24.
+  static constexpr int kLaunchRegisters = 65536 / kThreads / 8 * 8;
+  static constexpr int kConsumerRegisters = kSummary ? 192 : kPerChannel ? 160 : 152;
+  static constexpr int kMoverRegisters = kSummary && (kLoadsTriangles || !kPerChannel) ? 24 : 32;
+  static constexpr int kProducerRegisters =
+      (kGroups * kLaunchRegisters - kConsumers * kConsumerRegisters - kMoverRegisters) / kProducers;
+
+  DELTARELAY_DEVICE static Pieces pieces(const ScanArguments& arguments, const Range& range) {
+    if constexpr (kSummary) {
+      return {arguments.summaries, range};
+    } else {
+      return {range};
+    }
+  }
+};
+
+}  // namespace deltarelay::cuda::hopper

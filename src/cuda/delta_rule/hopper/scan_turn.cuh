@@ -1,0 +1,98 @@
+// What a scan's consumers do with the chunk in hand, in the forward and in the summaries alike.
+#pragma once
+
+#include "cuda/delta_rule/hopper/scan_handover.cuh"
+
+namespace deltarelay::cuda::hopper {
+
+/// A consumer's view of one turn. Every strip is transposed: [16 state columns, 64 tokens].
+template <class Config>
+struct Turn : ScanContext<Config> {
+  using E = typename Config::E;
+  using ScanContext<Config>::memory;
+  using ScanContext<Config>::role;
+
+  unsigned number = 0;
+
+  [[nodiscard]] DELTARELAY_DEVICE Stage<E>& stage() const { return memory.stages[number % 2]; }
+  [[nodiscard]] DELTARELAY_DEVICE auto& scalars() const { return memory.scalars[number % 2]; }
+  [[nodiscard]] DELTARELAY_DEVICE TilePair<E>& rounded_state() const { return memory.states[role.group]; }
+  [[nodiscard]] DELTARELAY_DEVICE const auto& ticket() const { return memory.ticket(number); }
+  [[nodiscard]] DELTARELAY_DEVICE bool exists() const { return memory.has_turn(number); }
+  [[nodiscard]] DELTARELAY_DEVICE int first_row() const { return role.index() * kBlock; }
+  DELTARELAY_DEVICE void wait_until_prepared() const { memory.prepared.wait(number); }
+  DELTARELAY_DEVICE void wait_for_values() const { memory.values_loaded.wait(number); }
+  DELTARELAY_DEVICE void release() const { arrive_as_warp(memory.consumed[number]); }
+
+  /// Where the consumers invert, the first takes the blocks on the diagonal.
+  DELTARELAY_DEVICE void begin_inverse() const {
+    if (!Config::kConsumersInvert || role.group != 0) return;
+    invert_diagonal(role.warp, scalars().scales.beta, memory.scratch_of(number));
+    arrive_as_warp(memory.diagonal_inverted[number]);
+  }
+
+  /// The second then takes the others, and writes N.
+  DELTARELAY_DEVICE void complete_inverse() const {
+    if (!Config::kConsumersInvert || role.group != 1) return;
+    clear_upper_blocks(stage().inverse, role.warp);
+    memory.diagonal_inverted.wait(number);
+    write_inverse(*this, number, scalars().scales.beta);
+    fence_shared_for_async();
+    arrive_as_warp(memory.inverted[number]);
+    if (this->saving()) {
+      save_triangle(*this, ticket().step.chunk, number, 0);
+      commit_stores();
+    }
+  }
+
+  DELTARELAY_DEVICE void wait_for_inverse() const {
+    if constexpr (Config::kConsumersInvert) memory.inverted.wait(number);
+  }
+
+  /// S = diag(gamma) S. While any product runs, the assembler would make this wait for it.
+  DELTARELAY_DEVICE void decay(State& state) const {
+    const float* decay = scalars().decay;
+    state.visit([&](Block& block, int column) {
+      block = Config::kPerChannel ? block * column_values(decay + column) : block * decay[0];
+    });
+  }
+
+  /// Starts c = a tiles^T, over 128 columns.
+  DELTARELAY_DEVICE static void set_times_transpose(Strip& c, const TilePair<E>& a, const TilePair<E>& tiles) {
+    set_product(c, plain(a[0]), transposed(tiles[0]));
+    add_product(c, plain(a[1]), transposed(tiles[1]));
+  }
+
+  /// Makes `block(b)`, rounded, the left side of the next product: in `operands`, or in a summary in a tile.
+  template <class Blocks>
+  DELTARELAY_DEVICE decltype(auto) left_side(OperandStrip<E>& operands, Blocks block) const {
+    for_each_block([&](int b) {
+      operands[b] = round_to<E>(block(b));
+      if constexpr (Config::kSummary) store_block(memory.operands[role.group], role.warp, b, operands[b]);
+    });
+    if constexpr (Config::kSummary) {
+      fence_shared_for_async();
+      role.sync();
+      return plain(memory.operands[role.group]);
+    } else {
+      pin(operands);
+      return (operands);
+    }
+  }
+
+  /// Block b of the last left side.
+  [[nodiscard]] DELTARELAY_DEVICE Block left_block(const OperandStrip<E>& operands, int b) const {
+    return widen(Config::kSummary ? memory.operands[role.group].load(role.warp, b) : operands[b]);
+  }
+
+  /// Starts c += left tiles.
+  template <class Left>
+  DELTARELAY_DEVICE static void start_update(State& c, const Left& left, const TilePair<E>& tiles) {
+    begin(c.strips[0], c.strips[1]);
+    add_product(c.strips[0], left, plain(tiles[0]));
+    add_product(c.strips[1], left, plain(tiles[1]));
+    commit_products();
+  }
+};
+
+}  // namespace deltarelay::cuda::hopper
