@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #define DELTARELAY_DEVICE __device__ __forceinline__
+#define DELTARELAY_CALLED __device__ __noinline__
 #define DELTARELAY_UNROLL _Pragma("unroll")
 #define DELTARELAY_NO_UNROLL _Pragma("unroll 1")
 

@@ -108,32 +108,6 @@ struct alignas(1024) Tile {
   }
 };
 
-enum class Shape : uint8_t { full, lower_triangle };
-
-/// c += a tile^T
-template <Shape kShape = Shape::full, class E>
-DELTARELAY_DEVICE void add_times_transpose(Strip& c, const OperandStrip<E>& a, const Tile<E>& tile) {
-  DELTARELAY_UNROLL
-  for (int column = 0; column < kTileBlocks; ++column) {
-    DELTARELAY_UNROLL
-    for (int row = kShape == Shape::full ? 0 : column; row < kTileBlocks; ++row) {
-      multiply_add(c[row], a[column], tile.load_right(row, column));
-    }
-  }
-}
-
-/// c += a tile
-template <Shape kShape = Shape::full, class E>
-DELTARELAY_DEVICE void add_times(Strip& c, const OperandStrip<E>& a, const Tile<E>& tile) {
-  DELTARELAY_UNROLL
-  for (int row = 0; row < kTileBlocks; ++row) {
-    DELTARELAY_UNROLL
-    for (int column = 0; column < (kShape == Shape::full ? kTileBlocks : row + 1); ++column) {
-      multiply_add(c[column], a[row], tile.load_right_transposed(row, column));
-    }
-  }
-}
-
 /// Calls `visit(b)` for each block of a strip.
 template <int kBlocks = kTileBlocks, class Visitor>
 DELTARELAY_DEVICE void for_each_block(Visitor visit) {
@@ -145,6 +119,42 @@ DELTARELAY_DEVICE void for_each_block(Visitor visit) {
 DELTARELAY_DEVICE Block pick_block(const Strip& strip, int b) {
   return make_block([&](int e) {
     return b == 0 ? strip[0][e] : b == 1 ? strip[1][e] : b == 2 ? strip[2][e] : strip[3][e];
+  });
+}
+
+/// Calls `visit(b, operands[b])` for each block. A float32 block takes ten times the instructions of a 16-bit one, so
+/// that loop stays rolled: unrolled, a kernel outgrows the instruction caches and takes minutes to compile.
+template <class E, class Visitor>
+DELTARELAY_DEVICE void for_each_operand(const OperandStrip<E>& operands, Visitor visit) {
+  if constexpr (kIsFloat<E>) {
+    const Strip strip = {widen(operands[0]), widen(operands[1]), widen(operands[2]), widen(operands[3])};
+    DELTARELAY_NO_UNROLL
+    for (int b = 0; b < kTileBlocks; ++b) visit(b, round_to<E>(pick_block(strip, b)));
+  } else {
+    for_each_block([&](int b) { visit(b, operands[b]); });
+  }
+}
+
+enum class Shape : uint8_t { full, lower_triangle };
+
+/// c += a tile^T
+template <Shape kShape = Shape::full, class E>
+DELTARELAY_DEVICE void add_times_transpose(Strip& c, const OperandStrip<E>& a, const Tile<E>& tile) {
+  for_each_operand(a, [&](int column, const Operand<E>& left) {
+    for_each_block([&](int row) {
+      if (kShape == Shape::full || row >= column) multiply_add(c[row], left, tile.load_right(row, column));
+    });
+  });
+}
+
+/// c += a tile
+template <Shape kShape = Shape::full, class E>
+DELTARELAY_DEVICE void add_times(Strip& c, const OperandStrip<E>& a, const Tile<E>& tile) {
+  for_each_operand(a, [&](int row, const Operand<E>& left) {
+    for_each_block([&](int column) {
+      if (kShape == Shape::full || column <= row)
+        multiply_add(c[column], left, tile.load_right_transposed(row, column));
+    });
   });
 }
 

@@ -65,6 +65,15 @@ DELTARELAY_DEVICE void start_load(Tile<E>& tile, const Panel<E>& panel) {
   }
 }
 
+/// Without the first `skipped` rows. A scan requests up to 15 tiles for each chunk, and they share this one copy.
+template <class E>
+DELTARELAY_CALLED void start_load_below(Tile<E>& tile, const Panel<E>& whole, int skipped) {
+  Panel<E> panel = whole;
+  panel.first += skipped * panel.row_stride;
+  panel.rows -= skipped;
+  start_load(tile, panel);
+}
+
 template <class E>
 DELTARELAY_DEVICE void store_tile(const Tile<E>& tile, const Panel<E>& panel) {
   if (panel.vectorized) {
@@ -133,11 +142,8 @@ class TileStream {
  private:
   DELTARELAY_DEVICE void request(int slot) {
     if (step_ < chunks_) {
-      const int skipped = (flow_ == Flow::forward ? step_ : chunks_ - 1 - step_) * kChunk;
-      Panel<E> panel = ring_.panels[panel_];
-      panel.first += skipped * panel.row_stride;
-      panel.rows -= skipped;
-      start_load(ring_.tiles[slot], panel);
+      start_load_below(ring_.tiles[slot], ring_.panels[panel_],
+                       (flow_ == Flow::forward ? step_ : chunks_ - 1 - step_) * kChunk);
       if (panel_ == 0) on_chunk_(step_);
       if (++panel_ == panels_) {
         panel_ = 0;

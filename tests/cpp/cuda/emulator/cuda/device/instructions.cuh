@@ -4,6 +4,7 @@
 #include "builtins.h"
 
 #define DELTARELAY_DEVICE inline
+#define DELTARELAY_CALLED
 #define DELTARELAY_UNROLL
 #define DELTARELAY_NO_UNROLL
 
