@@ -25,7 +25,7 @@ struct Memory {
   static constexpr int kStages = kIsFloat<E> ? 2 : 4;
 
   Tile<E> streamed[kStages];
-  Tile<E> own[2 * kMaxAttentionDim / kTile];
+  Tile<E> own[kIsFloat<E> ? kStages : 2 * kMaxAttentionDim / kTile];
 
   static std::size_t bytes(const PassArguments& pass) {
     return sizeof(Tile<E>) *

@@ -13,6 +13,11 @@ namespace deltarelay::cuda {
 /// The block's dynamic shared memory, as a `Layout`.
 template <class Layout>
 DELTARELAY_DEVICE Layout& shared_memory() {
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+  static_assert(sizeof(Layout) <= 227 * 1024, "Hopper gives a block 227 KiB of shared memory");
+#elif defined(__CUDA_ARCH__)
+  static_assert(sizeof(Layout) <= 99 * 1024, "sm_86, sm_89 and sm_120 give a block 99 KiB of shared memory");
+#endif
   extern __shared__ __align__(1024) unsigned char memory[];
   return *reinterpret_cast<Layout*>(memory);
 }

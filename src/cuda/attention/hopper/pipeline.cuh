@@ -249,7 +249,6 @@ __global__ void __launch_bounds__(kThreads, 1) attention_kernel(const __grid_con
 
 template <class Config>
 void launch_config(const PassArguments& pass, int multiprocessors, void* stream) {
-  static_assert(sizeof(Memory<Config>) <= std::size_t{227} * 1024);
   const Arguments arguments{
       {map_of(pass.own[0]), map_of(pass.own[1])}, {map_of(pass.streamed[0]), map_of(pass.streamed[1])}, pass};
   choose_arriving_lanes(stream);

@@ -81,7 +81,6 @@ __global__ void __launch_bounds__(kThreads, 1) backward_kernel(const __grid_cons
 
 template <template <class> class Rule>
 void launch_backward(const BackwardArguments& arguments, void* stream) {
-  static_assert(sizeof(typename Rule<Bfloat16>::Memory) <= kSharedBytes);
   const Problem& problem = arguments.problem;
   choose_arriving_lanes(stream);
   const bool follows_fold = problem.schedule.cuts_documents();

@@ -64,7 +64,6 @@ void launch_scan(const ScanArguments& arguments, void* stream) {
   choose_arriving_lanes(stream);
   with_variant(problem, [&]<class E, class PerChannel>(E, PerChannel) {
     using Config = ScanConfig<E, PerChannel::value, kKind>;
-    static_assert(sizeof(ScanMemory<Config>) <= kSharedBytes);
     const Summaries& summaries = arguments.summaries;
     const int64_t ranges =
         Config::kSummary ? summaries.needed_ranges(problem.schedule) * summaries.parts : problem.schedule.ranges;

@@ -9,7 +9,6 @@
 
 namespace deltarelay::cuda::hopper {
 
-inline constexpr std::size_t kSharedBytes = std::size_t{227} * 1024;
 inline constexpr int kTileBytes = kTile * kTile * 2;
 inline constexpr int kRowBytes = kTile * 2;
 
