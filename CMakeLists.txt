@@ -1,7 +1,8 @@
 cmake_minimum_required(VERSION 3.25)
 project(deltarelay VERSION 0.1.0 LANGUAGES CXX)
 
-set(DELTARELAY_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO for wherever nvcc is found")
+set(DELTARELAY_CUDA AUTO CACHE STRING
+  "Build the CUDA back end: ON, OFF, AUTO for wherever nvcc is found, or NATIVE for this machine's GPUs alone")
 option(DELTARELAY_PYTHON "Build the Python package, importable from the build folder's python/" OFF)
 option(DELTARELAY_TESTS "Build the C++ tests" OFF)
 option(DELTARELAY_SANITIZE "Build under AddressSanitizer and UBSan" OFF)

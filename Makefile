@@ -1,6 +1,6 @@
 # Each target sets up what it needs in .venv and build/. A PyTorch that $(PYTHON) already has is reused.
 PYTHON ?= python3
-CUDA ?= AUTO
+CUDA ?= NATIVE
 CMAKE_OPTIONS ?=
 FILES ?=
 STEPS ?=
@@ -24,7 +24,7 @@ export CCACHE_NOHASHDIR ?= 1
 # Kernels that CI left unoptimised are built again.
 OPTIONS := $(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_CUDA_COMPILER_LAUNCHER=ccache) \
 	-DDELTARELAY_UNOPTIMIZED_KERNELS=OFF $(CMAKE_OPTIONS)
-CMAKE := cmake -S . -G Ninja --log-level=WARNING --no-warn-unused-cli $(OPTIONS)
+CMAKE := cmake -S . -G Ninja --log-level=NOTICE --no-warn-unused-cli $(OPTIONS)
 CONFIGURE := $(CMAKE) -B $(BUILD) -DDELTARELAY_CUDA=$(CUDA) -DDELTARELAY_PYTHON=ON -DPython_EXECUTABLE=$(VENV_PYTHON)
 
 .PHONY: demo test python-test cpp-test thread-test install-test gpu-test lint format library clean

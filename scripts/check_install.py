@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -52,6 +53,14 @@ def hide_nvcc(folder: Path) -> None:
     os.environ["PATH"] = os.pathsep.join(map(str, search_path()))
     for name in ("CUDACXX", "CUDA_HOME", "CUDA_PATH", "DELTARELAY_CUDA"):
         os.environ.pop(name, None)
+
+
+def expects_cuda() -> bool:
+    choice = os.environ.get("DELTARELAY_CUDA")
+    if shutil.which("nvcc") is None or choice == "OFF":
+        return False
+    query = "nvidia-smi --query-gpu=compute_cap --format=csv,noheader"
+    return choice != "NATIVE" or bool(re.search(r"^([89]|\d\d)\.\d$", subprocess.getoutput(query), re.MULTILINE))
 
 
 def new_environment(folder: Path) -> Path:
@@ -111,7 +120,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="deltarelay-") as temporary:
         if arguments.without_nvcc:
             hide_nvcc(Path(temporary))
-        wants_cuda = shutil.which("nvcc") is not None and os.environ.get("DELTARELAY_CUDA") != "OFF"
+        wants_cuda = expects_cuda()
         for route in arguments.routes:
             folder = Path(tempfile.mkdtemp(dir=temporary))
             if route == "cmake":

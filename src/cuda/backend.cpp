@@ -23,7 +23,10 @@ struct Fastest {
   }
 
   static const DeltaRuleKernels& choose(const DeltaRuleProblem& problem) {
-    return hopper::supports(problem) ? hopper::kernels() : general::kernels();
+    if constexpr (kHasHopper) {
+      if (hopper::supports(problem)) return hopper::kernels();
+    }
+    return general::kernels();
   }
 };
 

@@ -10,6 +10,13 @@
 
 namespace deltarelay::cuda {
 
+/// A build for the machine's own GPUs leaves Hopper's kernels out where it has no use for them.
+#ifdef DELTARELAY_WITHOUT_HOPPER
+inline constexpr bool kHasHopper = false;
+#else
+inline constexpr bool kHasHopper = true;
+#endif
+
 struct DeviceProperties {
   std::string name;
   int major = 0;

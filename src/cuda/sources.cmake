@@ -1,12 +1,12 @@
-# Shared with tests/cpp/cuda, which compiles the same sources for the host.
-set(DELTARELAY_CUDA_HOST_SOURCES backend.cpp delta_rule/arguments.cpp delta_rule/passes.cpp delta_rule/general/passes.cpp
-  delta_rule/hopper/passes.cpp)
+# Shared with tests/cpp, which compiles the same sources for the host. The slowest of each list stand first.
+set(DELTARELAY_CUDA_HOST_SOURCES backend.cpp delta_rule/arguments.cpp delta_rule/passes.cpp delta_rule/general/passes.cpp)
 set(DELTARELAY_CUDA_GENERAL_SOURCES
-  delta_rule/general/scan_forward.cu delta_rule/general/scan_backward.cu delta_rule/general/gradients.cu delta_rule/general/prepare.cu delta_rule/general/gather_shares.cu
-  delta_rule/reductions.cu tensor_kernels.cu)
+  delta_rule/general/scan_forward.cu delta_rule/general/scan_backward.cu delta_rule/general/gradients.cu
+  delta_rule/general/prepare.cu delta_rule/general/gather_shares.cu delta_rule/reductions.cu tensor_kernels.cu)
+set(DELTARELAY_CUDA_HOPPER_HOST_SOURCES delta_rule/hopper/passes.cpp)
 set(DELTARELAY_CUDA_HOPPER_SOURCES
-  delta_rule/hopper/backward_kda.cu delta_rule/hopper/backward_gdn.cu delta_rule/hopper/forward.cu delta_rule/hopper/state_summary.cu
-  delta_rule/hopper/gradient_summary.cu)
+  delta_rule/hopper/backward_kda.cu delta_rule/hopper/backward_gdn.cu delta_rule/hopper/forward.cu
+  delta_rule/hopper/state_summary.cu delta_rule/hopper/gradient_summary.cu)
 set(DELTARELAY_CUDA_CONVOLUTION_SOURCES convolution/kernels.cu)
 set(DELTARELAY_CUDA_DECODE_SOURCES delta_rule/decode/kernels.cu)
 set(DELTARELAY_CUDA_ATTENTION_SOURCES attention/general.cu attention/list_tiles.cu attention/row_kernels.cu)

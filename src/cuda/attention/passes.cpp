@@ -15,7 +15,10 @@ namespace attention {
 namespace {
 
 constexpr Family kGeneral{general::kTileRows, general::forward, general::gradients};
-constexpr Family kHopper{hopper::kTileRows, hopper::forward, hopper::gradients};
+constexpr Family kHopper = [] {
+  if constexpr (kHasHopper) return Family{hopper::kTileRows, hopper::forward, hopper::gradients};
+  return kGeneral;
+}();
 
 constexpr int kVectorBytes = 16;
 constexpr int kWidthStep = 8;
@@ -112,7 +115,7 @@ class Call {
 
   [[nodiscard]] bool suits_hopper() const {
     constexpr float kSmallestScale = 1e-30F;
-    return device_.major == 9 && problem_.q.dtype != DType::float32 && !problem_.mask.present() &&
+    return kHasHopper && device_.major == 9 && problem_.q.dtype != DType::float32 && !problem_.mask.present() &&
            problem_.scale >= kSmallestScale;
   }
 
@@ -154,7 +157,7 @@ class Call {
     schedule.key_heads = problem_.heads();
     schedule.section = std::min(device_.multiprocessors / schedule.slots + 1, problem_.heads());
     void* const stream = execution_->stream;
-    hopper::all_gradients(pass, device_.multiprocessors, stream);
+    if constexpr (kHasHopper) hopper::all_gradients(pass, device_.multiprocessors, stream);
     store_sums(keys, 0, pass.sums[0], problem_.scale, stream);
     store_sums(keys, 1, pass.sums[1], 1, stream);
     store_sums(queries, 0, pass.sums[2], problem_.scale, stream);
