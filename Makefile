@@ -5,15 +5,19 @@ CMAKE_OPTIONS ?=
 FILES ?=
 STEPS ?=
 JOBS ?= $(shell nproc)
+OLDEST ?= $(VENV)/oldest
 
 VENV := $(CURDIR)/.venv
 BUILD := $(CURDIR)/build
 SANITIZED := $(BUILD)/sanitized
-OLDEST := $(VENV)/oldest-transformers
 BASE_PYTHON := $(shell command -v $(PYTHON))
 export PATH := $(VENV)/bin:$(PATH)
 VENV_PYTHON := $(VENV)/bin/python
-PYTEST := $(VENV_PYTHON) -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+PYTEST := -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+# The tests that depend most on the releases of PyTorch and transformers.
+FRONT_END := $(patsubst %,tests/python/test_%.py,autograd compat compile errors options public_names views) \
+	tests/python/frameworks
+PIP_INSTALL := -m pip install --disable-pip-version-check --quiet --no-compile
 CTEST := ctest --parallel $(JOBS) --output-on-failure --no-tests=error
 SITE_PACKAGES = $$($(VENV_PYTHON) -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 CXX_FILES = $(shell find include src python tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
@@ -21,13 +25,13 @@ CXX_FILES = $(shell find include src python tests examples -name '*.h' -o -name 
 # With paths relative to the checkout, the wheel's build and a fresh clone both hit the compiler cache.
 export CCACHE_BASEDIR ?= $(CURDIR)
 export CCACHE_NOHASHDIR ?= 1
-# Kernels that CI left unoptimised are built again.
 OPTIONS := $(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_CUDA_COMPILER_LAUNCHER=ccache) \
-	-DDELTARELAY_UNOPTIMIZED_KERNELS=OFF $(CMAKE_OPTIONS)
+	$(CMAKE_OPTIONS)
 CMAKE := cmake -S . -G Ninja --log-level=NOTICE --no-warn-unused-cli $(OPTIONS)
-CONFIGURE := $(CMAKE) -B $(BUILD) -DDELTARELAY_CUDA=$(CUDA) -DDELTARELAY_PYTHON=ON -DPython_EXECUTABLE=$(VENV_PYTHON)
+CONFIGURE = $(CMAKE) -B $(BUILD) -DDELTARELAY_CUDA=$(CUDA) -DDELTARELAY_PYTHON=ON -DPython_EXECUTABLE=$(VENV_PYTHON)
 
-.PHONY: demo test python-test cpp-test thread-test install-test gpu-test lint format library clean
+.PHONY: demo test python-test cpp-test thread-test install-test framework-test oldest-test kernel-check gpu-test lint \
+	format library clean
 .NOTPARALLEL:
 
 demo: library
@@ -36,10 +40,21 @@ demo: library
 
 test: python-test thread-test cpp-test install-test
 
-python-test: library $(VENV)/installed-test $(OLDEST)/installed
-	$(PYTEST) -m 'not large'
-	PYTHONPATH=$(OLDEST) $(PYTEST) -p no:huggingface_hub tests/python/test_hf.py tests/python/test_hf_ranks.py \
-		-k 'not fsdp and not compiled'
+python-test: library $(VENV)/installed-test
+	$(VENV_PYTHON) $(PYTEST) -m 'not large and not framework' --ignore tests/python/frameworks
+
+framework-test: library $(VENV)/installed-test $(VENV)/installed-frameworks
+	$(VENV_PYTHON) $(PYTEST) -m 'framework and not large'
+
+oldest-test: library
+	$(BASE_PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/python $(PIP_INSTALL) -r requirements/oldest.txt
+	PYTHONPATH=$(BUILD)/python $(OLDEST)/bin/python $(PYTEST) -m 'not large' $(FRONT_END)
+
+kernel-check: override CUDA = ON
+kernel-check: library $(VENV)/installed-test $(VENV)/installed-kernels
+	$(VENV_PYTHON) -m pytest -q tests/kernels
+	$(VENV_PYTHON) scripts/check_kernels.py $(BUILD) --jobs $(JOBS)
 
 # For speed, a report shows only two frames of an allocation. A test that is run by hand shows them all.
 cpp-test: $(VENV)/installed-build
@@ -88,11 +103,7 @@ $(VENV)/installed-torch:
 	$(VENV_PYTHON) -m pip install --disable-pip-version-check 'torch>=2.11' numpy
 	touch $@
 
-$(OLDEST)/installed: requirements/oldest.txt | $(VENV)/installed-torch
-	$(VENV_PYTHON) -m pip install --disable-pip-version-check --quiet --no-compile --upgrade --target $(OLDEST) -r $<
-	touch $@
-
 # Tools go into .venv itself even where the reused environment has them, so that their commands are there.
 $(VENV)/installed-%: requirements/%.txt | $(VENV)/installed-torch
-	$(VENV_PYTHON) -m pip install --disable-pip-version-check --quiet --no-compile --ignore-installed -r $<
+	$(VENV_PYTHON) $(PIP_INSTALL) --ignore-installed -r $<
 	touch $@

@@ -20,7 +20,11 @@ def pytest_configure(config):
         torch.set_num_threads(1)
 
 
+@pytest.hookimpl(tryfirst=True)  # Before -m selects.
 def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name == "frameworks":
+            item.add_marker("framework")
     items.sort(key=lambda item: item.originalname != "test_processes")  # The longest test starts first.
 
 

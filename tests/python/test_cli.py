@@ -97,6 +97,7 @@ def test_flags_cannot_be_abbreviated(capsys):
     assert "unrecognized arguments: --doc" in capsys.readouterr().err
 
 
+@pytest.mark.framework
 def test_the_transformers_peer_computes_the_same_thing(rule):
     pytest.importorskip("transformers", "5.17")
     shape = Shape(rule, (70, 30), 1, 2)

@@ -17,7 +17,7 @@ RANKS = 2
 
 def blocks(language):
     return [
-        pytest.param(code, id=f"{page.stem}-{index}")
+        pytest.param(code, id=f"{page.stem}-{index}", marks=[pytest.mark.framework] if "transformers" in code else [])
         for page in PAGES
         for index, (name, code) in enumerate(FENCE.findall(page.read_text()))
         if name == language

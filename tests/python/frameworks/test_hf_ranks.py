@@ -150,7 +150,7 @@ def test_a_bad_batch_is_refused(threads):
 
 
 def test_the_fsdp_example_learns_and_matches_one_rank(tmp_path):
-    root = Path(__file__).parents[2]
+    root = Path(__file__).parents[3]
     model = make_model("Qwen3_5", HYBRID)
     model.resize_token_embeddings(256, mean_resizing=False)
     model.save_pretrained(tmp_path)
