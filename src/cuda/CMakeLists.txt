@@ -28,6 +28,19 @@ endfunction()
 
 deltarelay_add_kernels(deltarelay_cuda_general ${DELTARELAY_CUDA_GENERAL_SOURCES} ${DELTARELAY_CUDA_ATTENTION_SOURCES}
   ${DELTARELAY_CUDA_CONVOLUTION_SOURCES} ${DELTARELAY_CUDA_DECODE_SOURCES})
+# Most of nvcc's time goes into making PTX, and these kernels need nothing newer than sm_80's. So it is made once, and
+# assembled for each target. Any other form of target, such as `native`, is left to CMake.
+if(architectures MATCHES "^([0-9]+(-real|-virtual)?;?)+$")
+  set(codes ${architectures})
+  list(TRANSFORM codes REPLACE "^([0-9]+)-real$" "sm_\\1")
+  list(TRANSFORM codes REPLACE "^[0-9]+-virtual$" "compute_80")
+  list(TRANSFORM codes REPLACE "^([0-9]+)$" "sm_\\1,compute_80")
+  list(JOIN codes "," codes)
+  set_target_properties(deltarelay_cuda_general PROPERTIES CUDA_ARCHITECTURES OFF)
+  target_compile_options(deltarelay_cuda_general PRIVATE --gpu-architecture=compute_80 --gpu-code=${codes})
+endif()
+# From sm_90 on, the fold lets the next kernel start early.
+deltarelay_add_kernels(deltarelay_cuda_fold ${DELTARELAY_CUDA_FOLD_SOURCES})
 if(with_hopper)
   deltarelay_add_kernels(deltarelay_cuda_hopper
     ${DELTARELAY_CUDA_HOPPER_SOURCES} ${DELTARELAY_CUDA_HOPPER_ATTENTION_SOURCES})

@@ -42,7 +42,7 @@ endfunction()
 
 add_executable(deltarelay_emulated_cuda_tests emulated_test.cpp machine_test.cpp schedule_test.cpp)
 deltarelay_emulate(deltarelay_emulated_cuda_tests
-  ${DELTARELAY_CUDA_HOST_SOURCES} ${DELTARELAY_CUDA_GENERAL_SOURCES}
+  ${DELTARELAY_CUDA_HOST_SOURCES} ${DELTARELAY_CUDA_GENERAL_SOURCES} ${DELTARELAY_CUDA_FOLD_SOURCES}
   ${DELTARELAY_CUDA_HOPPER_HOST_SOURCES} ${DELTARELAY_CUDA_HOPPER_SOURCES})
 target_link_libraries(deltarelay_emulated_cuda_tests PRIVATE deltarelay_kernel_suite GTest::gtest_main)
 foreach(shard 0 1 2 3)
