@@ -79,6 +79,20 @@ struct ScanTask {
   }
 };
 
+/// Calls `visit(tile)` for each tile of K. A float32 state does not fit in the registers beside its operands, and its
+/// products are long enough to hide a load: there the loop stays rolled, which leaves the state in local memory.
+template <class E, int kKeyTiles, class Visitor>
+DELTARELAY_DEVICE void for_each_key_tile(const ScanTask& task, Visitor visit) {
+  if constexpr (kIsFloat<E>) {
+    DELTARELAY_NO_UNROLL
+    for (int tile = 0; tile < task.key_tiles; ++tile) visit(tile);
+  } else {
+    for_each_block<kKeyTiles>([&](int tile) {
+      if (tile < task.key_tiles) visit(tile);
+    });
+  }
+}
+
 /// Runs a `Scan` over this block's pieces. It has kFlow, and
 ///   panels(task)                the number of tiles in a chunk,
 ///   panel(task, piece, i)       where tile i of each comes from,
@@ -144,7 +158,7 @@ void launch_scan(const ScanArguments& arguments, void* stream) {
   const int key_tiles = (problem.key_dim + kTile - 1) / kTile;
   const int parts = (problem.value_dim + kTile - 1) / kTile * (arguments.summarize ? key_tiles : 1);
   with_element_type(operand_type(problem), [&]<class E>(E) {
-    launch(key_tiles <= 2 ? scan_kernel<Scan, E, 2> : scan_kernel<Scan, E, 4>,
+    launch(key_tiles <= 2 ? scan_kernel < Scan, E, kIsFloat<E> ? 4 : 2 > : scan_kernel<Scan, E, 4>,
            {int64_t{problem.schedule.ranges} * problem.value_heads * parts, kWarpgroup, sizeof(ScanMemory<E>)},
            arguments, stream);
   });

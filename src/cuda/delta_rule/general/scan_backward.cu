@@ -42,9 +42,7 @@ struct BackwardScan {
 
     // dU = Ke dS' + P^T dO
     Strip gradient = {};
-    DELTARELAY_UNROLL
-    for (int tile = 0; tile < kKeyTiles; ++tile) {
-      if (tile >= task.key_tiles) continue;
+    for_each_key_tile<E, kKeyTiles>(task, [&](int tile) {
       round_strip(operands, grad_state.strips[tile]);
       if (arguments.checkpoints != nullptr && !ends_document)
         task.save_checkpoint(chunk.checkpoint() + 1, tile, operands);
@@ -54,7 +52,7 @@ struct BackwardScan {
         round_remainder(operands, grad_state.strips[tile], operands);
         add_times_transpose(gradient, operands, exit_keys);
       }
-    }
+    });
     scale_columns(gradient, scales.write);
     if (!arguments.summarize) {
       const Tile<E>& tile = stream.next();
@@ -94,15 +92,13 @@ struct BackwardScan {
 
     // dS = diag(gamma) dS' + Q+^T dO - K+^T dV
     round_gradient(scales.read);
-    DELTARELAY_UNROLL
-    for (int tile = 0; tile < kKeyTiles; ++tile) {
-      if (tile >= task.key_tiles) continue;
+    for_each_key_tile<E, kKeyTiles>(task, [&](int tile) {
       scale_columns(grad_state.strips[tile], scalars.decay + tile * kTile);
       const Tile<E>* right = &stream.next();
       if (split || !arguments.summarize) add_times(grad_state.strips[tile], grad_output, *right);
       if (!arguments.summarize) right = &stream.next();
       add_times(grad_state.strips[tile], operands, *right);
-    }
+    });
   }
 };
 

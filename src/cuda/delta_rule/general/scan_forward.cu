@@ -37,15 +37,13 @@ struct ForwardScan {
     // K+ S and Q+ S
     Strip residual = {};
     Strip output = {};
-    DELTARELAY_UNROLL
-    for (int tile = 0; tile < kKeyTiles; ++tile) {
-      if (tile >= task.key_tiles) continue;
+    for_each_key_tile<E, kKeyTiles>(task, [&](int tile) {
       round_strip(operands, state.strips[tile]);
       if (arguments.checkpoints != nullptr && !chunk.starts_document)
         task.save_checkpoint(chunk.checkpoint(), tile, operands);
       add_times_transpose(residual, operands, stream.next());
       add_times_transpose(output, operands, stream.next());
-    }
+    });
     scale_columns(output, scales.query);
 
     // R = V - K+ S
@@ -78,12 +76,10 @@ struct ForwardScan {
 
     // S' = diag(gamma) S + Ke^T U
     round_strip(operands, update, scales.write);
-    DELTARELAY_UNROLL
-    for (int tile = 0; tile < kKeyTiles; ++tile) {
-      if (tile >= task.key_tiles) continue;
+    for_each_key_tile<E, kKeyTiles>(task, [&](int tile) {
       scale_columns(state.strips[tile], scalars.decay + tile * kTile);
       add_times(state.strips[tile], operands, stream.next());
-    }
+    });
   }
 };
 
