@@ -52,9 +52,6 @@ add_library(deltarelay_internal STATIC
   src/parallel/delta_rule/ulysses.cpp)
 target_link_libraries(deltarelay_internal PUBLIC deltarelay_options)
 add_subdirectory(src/cpu)
-add_subdirectory(src/cpu/attention)
-add_subdirectory(src/cpu/convolution)
-add_subdirectory(src/cpu/delta_rule/decode)
 add_subdirectory(src/cuda)
 
 find_package(Threads REQUIRED)

@@ -5,9 +5,14 @@
 #include <cstdint>
 #include <cstring>
 
+#include "cpu/tables.h"
 #include "cpu/threads.h"
 
 namespace deltarelay::cpu {
+namespace tensor {
+DELTARELAY_DECLARE_TABLES(AffineKernels);
+}
+
 namespace {
 
 /// Less than this is not worth another thread.
@@ -102,6 +107,10 @@ void CpuTensorKernels::zero(const TensorView& destination, const Execution& exec
 void CpuTensorKernels::upload(const TensorView& destination, const void* source, const Execution& /*execution*/) const {
   const std::int64_t bytes = destination.elements() * element_bytes(destination.dtype);
   if (bytes > 0) std::memcpy(destination.data, source, bytes);
+}
+
+const TensorKernels& tensor_kernels(InstructionSet instruction_set) {
+  return kernels_for<CpuTensorKernels, tensor::kTables>(instruction_set);
 }
 
 }  // namespace deltarelay::cpu

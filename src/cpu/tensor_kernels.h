@@ -1,13 +1,16 @@
 #pragma once
 
-#include "cpu/delta_rule/tasks.h"
+#include "cpu/affine.h"
+#include "cpu/instruction_sets.h"
 #include "interface/tensor_kernels.h"
 
 namespace deltarelay::cpu {
 
+const TensorKernels& tensor_kernels(InstructionSet instruction_set);
+
 class CpuTensorKernels final : public TensorKernels {
  public:
-  explicit CpuTensorKernels(const TargetKernels& target) : target_(target) {}
+  explicit CpuTensorKernels(const tensor::AffineKernels& target) : target_(target) {}
 
   void affine(const AffineParams& params, const Execution& execution) const override;
   void copy(const TensorView& destination, const TensorView& source, const Execution& execution) const override;
@@ -15,7 +18,7 @@ class CpuTensorKernels final : public TensorKernels {
   void upload(const TensorView& destination, const void* source, const Execution& execution) const override;
 
  private:
-  const TargetKernels& target_;
+  const tensor::AffineKernels& target_;
 };
 
 }  // namespace deltarelay::cpu

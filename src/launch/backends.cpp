@@ -1,6 +1,5 @@
 #include "launch/backends.h"
 
-#include <array>
 #include <cstdlib>
 #include <string>
 #include <string_view>
@@ -8,6 +7,8 @@
 #include "cpu/attention/kernels.h"
 #include "cpu/convolution/kernels.h"
 #include "cpu/delta_rule/decode/kernels.h"
+#include "cpu/delta_rule/kernels.h"
+#include "cpu/tensor_kernels.h"
 #include "cuda/attention/kernels.h"
 #include "cuda/backend.h"
 #include "cuda/convolution/kernels.h"
@@ -50,11 +51,6 @@ Backend cuda_backend(const Checker& check, Argument argument) {
 #endif
 
 }  // namespace
-
-const char* name_of(cpu::InstructionSet instruction_set) {
-  static constexpr std::array kNames{"portable", "avx2", "avx512"};
-  return kNames.at(static_cast<std::size_t>(instruction_set));
-}
 
 cpu::InstructionSet chosen_instruction_set(const Checker& check) {
   static const std::vector<cpu::InstructionSet> supported = cpu::supported_instruction_sets();

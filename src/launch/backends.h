@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/checker.h"
-#include "cpu/backend.h"
+#include "cpu/instruction_sets.h"
 #include "interface/attention_kernels.h"
 #include "interface/convolution_kernels.h"
 #include "interface/decode_kernels.h"
@@ -24,6 +24,5 @@ Backend backend_for(const Checker& check, Argument argument);
 
 /// The widest supported set, or the one that DELTARELAY_CPU_ISA names.
 cpu::InstructionSet chosen_instruction_set(const Checker& check);
-const char* name_of(cpu::InstructionSet instruction_set);
 
 }  // namespace deltarelay

@@ -9,11 +9,15 @@
 #include "core/arena.h"
 #include "cpu/attention/tasks.h"
 #include "cpu/huge_pages.h"
+#include "cpu/tables.h"
 #include "cpu/thread_scratch.h"
 #include "cpu/tiles.h"
 
 namespace deltarelay::cpu {
 namespace attention {
+
+DELTARELAY_DECLARE_TABLES(TargetKernels);
+
 namespace {
 
 /// The tokens of a task: as many as leave several tasks for each thread.
@@ -143,15 +147,8 @@ std::unique_ptr<AttentionKernels> threaded(const TargetKernels& target) { return
 
 }  // namespace attention
 
-const AttentionKernels& attention_kernels([[maybe_unused]] InstructionSet instruction_set) {
-#if defined(DELTARELAY_X86_TARGETS)
-  static const attention::Kernels kAvx512(avx512::softmax::kKernels);
-  static const attention::Kernels kAvx2(avx2::softmax::kKernels);
-  if (instruction_set == InstructionSet::avx512) return kAvx512;
-  if (instruction_set == InstructionSet::avx2) return kAvx2;
-#endif
-  static const attention::Kernels kPortable(portable::softmax::kKernels);
-  return kPortable;
+const AttentionKernels& attention_kernels(InstructionSet instruction_set) {
+  return kernels_for<attention::Kernels, attention::kTables>(instruction_set);
 }
 
 }  // namespace deltarelay::cpu

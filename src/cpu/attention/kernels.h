@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "cpu/attention/tasks.h"
-#include "cpu/backend.h"
+#include "cpu/instruction_sets.h"
 #include "interface/attention_kernels.h"
 
 namespace deltarelay::cpu {

@@ -5,9 +5,11 @@
 #include "cpu/attention/forward.h"
 #include "cpu/attention/merge.h"
 
-namespace deltarelay::cpu::DELTARELAY_TARGET::softmax {
+namespace deltarelay::cpu::attention::DELTARELAY_TARGET {
 
-extern constinit const attention::TargetKernels kKernels = {
+using namespace cpu::DELTARELAY_TARGET::softmax;
+
+extern constinit const TargetKernels kKernels = {
     .forward_scratch_bytes = scratch_bytes<Forward>,
     .backward_scratch_bytes = scratch_bytes<Backward>,
     .forward = forward,
@@ -16,4 +18,4 @@ extern constinit const attention::TargetKernels kKernels = {
     .merge = merge,
 };
 
-}  // namespace deltarelay::cpu::DELTARELAY_TARGET::softmax
+}  // namespace deltarelay::cpu::attention::DELTARELAY_TARGET

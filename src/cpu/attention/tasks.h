@@ -48,15 +48,3 @@ struct TargetKernels {
 };
 
 }  // namespace deltarelay::cpu::attention
-
-namespace deltarelay::cpu {
-namespace portable::softmax {
-extern const attention::TargetKernels kKernels;
-}
-namespace avx2::softmax {
-extern const attention::TargetKernels kKernels;
-}
-namespace avx512::softmax {
-extern const attention::TargetKernels kKernels;
-}
-}  // namespace deltarelay::cpu

@@ -6,10 +6,14 @@
 
 #include "cpu/convolution/strip.h"
 #include "cpu/huge_pages.h"
+#include "cpu/tables.h"
 #include "cpu/threads.h"
 
 namespace deltarelay::cpu {
 namespace convolution {
+
+DELTARELAY_DECLARE_TABLES(RowKernels);
+
 namespace {
 
 using deltarelay::convolution::document_at;
@@ -120,15 +124,8 @@ class Kernels final : public ConvolutionKernels {
 }  // namespace
 }  // namespace convolution
 
-const ConvolutionKernels& convolution_kernels([[maybe_unused]] InstructionSet instruction_set) {
-#if defined(DELTARELAY_X86_TARGETS)
-  static const convolution::Kernels kAvx512(convolution::avx512::kKernels);
-  static const convolution::Kernels kAvx2(convolution::avx2::kKernels);
-  if (instruction_set == InstructionSet::avx512) return kAvx512;
-  if (instruction_set == InstructionSet::avx2) return kAvx2;
-#endif
-  static const convolution::Kernels kPortable(convolution::portable::kKernels);
-  return kPortable;
+const ConvolutionKernels& convolution_kernels(InstructionSet instruction_set) {
+  return kernels_for<convolution::Kernels, convolution::kTables>(instruction_set);
 }
 
 }  // namespace deltarelay::cpu

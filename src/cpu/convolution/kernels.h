@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cpu/backend.h"
+#include "cpu/instruction_sets.h"
 #include "interface/convolution_kernels.h"
 
 namespace deltarelay::cpu {

@@ -133,14 +133,16 @@ void silu_gradient(Row& gradient, const Row& preactivation, int count) {
 
 }  // namespace
 
-constinit const RowKernels kKernels = {.widen = widen,
-                                       .narrow = narrow,
-                                       .widen_quads = widen_quads,
-                                       .narrow_quads = narrow_quads,
-                                       .weighted_sum = weighted_sum,
-                                       .add_products = add_products,
-                                       .add = add,
-                                       .silu = silu,
-                                       .silu_gradient = silu_gradient};
+extern constinit const RowKernels kKernels = {
+    .widen = widen,
+    .narrow = narrow,
+    .widen_quads = widen_quads,
+    .narrow_quads = narrow_quads,
+    .weighted_sum = weighted_sum,
+    .add_products = add_products,
+    .add = add,
+    .silu = silu,
+    .silu_gradient = silu_gradient,
+};
 
 }  // namespace deltarelay::cpu::convolution::DELTARELAY_TARGET

@@ -30,14 +30,4 @@ struct RowKernels {
   void (*silu_gradient)(Row& gradient, const Row& preactivation, int count);
 };
 
-namespace portable {
-extern const RowKernels kKernels;
-}
-namespace avx2 {
-extern const RowKernels kKernels;
-}
-namespace avx512 {
-extern const RowKernels kKernels;
-}
-
 }  // namespace deltarelay::cpu::convolution

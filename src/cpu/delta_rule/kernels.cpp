@@ -7,10 +7,15 @@
 #include "core/arena.h"
 #include "cpu/delta_rule/schedule.h"
 #include "cpu/huge_pages.h"
+#include "cpu/tables.h"
 #include "cpu/tensor_kernels.h"
 #include "cpu/thread_scratch.h"
 
 namespace deltarelay::cpu {
+namespace delta_rule {
+DELTARELAY_DECLARE_TABLES(TargetKernels);
+}
+
 namespace {
 
 std::size_t checkpoint_bytes(const DeltaRuleProblem& problem) {
@@ -83,10 +88,10 @@ void store_gate_gradients(const TargetKernels& target, const DeltaRuleBackwardPa
 }
 
 /// Zeroes the tokens before the first document and after the last.
-void zero_padding(const TargetKernels& target, const DeltaRuleProblem& problem, const std::vector<Document>& documents,
-                  const TensorView& tensor, const Execution& execution) {
+void zero_padding(const DeltaRuleProblem& problem, const std::vector<Document>& documents, const TensorView& tensor,
+                  const Execution& execution) {
   if (!problem.cu_seqlens.present()) return;
-  const CpuTensorKernels kernels(target);
+  const TensorKernels& kernels = tensor_kernels(InstructionSet::portable);  // Every set zeroes alike.
   const std::int64_t begin = documents.empty() ? 0 : documents.front().begin;
   const std::int64_t end = documents.empty() ? 0 : documents.back().begin + documents.back().length;
   kernels.zero(tensor.slice(1, 0, begin), execution);
@@ -123,7 +128,7 @@ void CpuDeltaRuleKernels::run(const DeltaRuleForwardParams& params, const Execut
   prefer_huge_pages(params.final_state.rows);
   if (params.save_for_backward) prefer_huge_pages(Buffer{params.saved.data, saved_bytes(params.problem)});
   run_chains(target_, target_.forward, params, documents, execution, true);
-  zero_padding(target_, params.problem, documents, params.output, execution);
+  zero_padding(params.problem, documents, params.output, execution);
 }
 
 void CpuDeltaRuleKernels::run(const DeltaRuleBackwardParams& params, const Execution& execution) const {
@@ -141,7 +146,7 @@ void CpuDeltaRuleKernels::run(const DeltaRuleBackwardParams& params, const Execu
   workspace.scratch.run(schedule.boundaries, target_.boundary_gradients, params, workspace.shared);
   workspace.scratch.run(schedule.segments, target_.backward, params, workspace.shared);
   store_gate_gradients(target_, params, workspace);
-  for (const TensorView& gradient : gradients) zero_padding(target_, params.problem, documents, gradient, execution);
+  for (const TensorView& gradient : gradients) zero_padding(params.problem, documents, gradient, execution);
 }
 
 void CpuDeltaRuleKernels::run(const StateSummaryParams& params, const Execution& execution) const {
@@ -150,6 +155,10 @@ void CpuDeltaRuleKernels::run(const StateSummaryParams& params, const Execution&
 
 void CpuDeltaRuleKernels::run(const GradientSummaryParams& params, const Execution& execution) const {
   run_chains(target_, target_.gradient_summary, params, list_documents(params.problem), execution, false);
+}
+
+const DeltaRuleKernels& delta_rule_kernels(InstructionSet instruction_set) {
+  return kernels_for<CpuDeltaRuleKernels, delta_rule::kTables>(instruction_set);
 }
 
 }  // namespace deltarelay::cpu

@@ -7,7 +7,6 @@
 #include "cpu/tiles.h"
 #include "deltarelay/tensor.h"
 #include "interface/delta_rule_params.h"
-#include "interface/tensor_kernels.h"
 
 namespace deltarelay::cpu {
 
@@ -74,19 +73,8 @@ struct TargetKernels {
   void (*boundary_gradients)(const DeltaRuleBackwardParams&, const BackwardShared&, const ChainTask&, Buffer scratch);
   void (*backward)(const DeltaRuleBackwardParams&, const BackwardShared&, const SegmentTask&, Buffer scratch);
 
-  void (*affine)(const AffineParams&, std::int64_t row, std::int64_t head);
   /// Rounds `values` to the type of a view with one dimension.
   void (*store_floats)(const TensorView& destination, const float* values);
 };
-
-namespace portable {
-extern const TargetKernels kKernels;
-}
-namespace avx2 {
-extern const TargetKernels kKernels;
-}
-namespace avx512 {
-extern const TargetKernels kKernels;
-}
 
 }  // namespace deltarelay::cpu

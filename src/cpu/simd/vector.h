@@ -1,6 +1,6 @@
 // The vector type of the instruction set that this translation unit is compiled for.
 // Code that uses it is compiled once for each set and lives in that set's namespace, so the linker never mixes two
-// sets. The files in targets/ name the set for the delta rule. CMake does for attention, decoding and the convolution.
+// sets. cpu/instruction_sets.cmake names the set.
 #pragma once
 
 #include <cstdint>
@@ -13,7 +13,7 @@
 #endif
 
 #if !defined(DELTARELAY_TARGET) || !defined(DELTARELAY_LANES)
-#error "Define DELTARELAY_TARGET and DELTARELAY_LANES, as src/cpu/targets and deltarelay_add_to_cpu_targets do"
+#error "Define DELTARELAY_TARGET and DELTARELAY_LANES, as src/cpu/CMakeLists.txt does for its table_sources"
 #endif
 
 #define DELTARELAY_INLINE inline __attribute__((always_inline))

@@ -15,9 +15,4 @@ if(TARGET deltarelay_emulator)
   target_compile_definitions(attention_tests PRIVATE DELTARELAY_EMULATED)
 endif()
 
-# The CPU kernels at AVX-512's width, lowered to instructions that every processor has.
-add_library(attention_sixteen_lanes OBJECT ${PROJECT_SOURCE_DIR}/src/cpu/attention/tasks.cpp)
-target_link_libraries(attention_sixteen_lanes PRIVATE deltarelay_options)
-target_compile_options(attention_sixteen_lanes PRIVATE -Og -ffp-contract=off -Wno-psabi)
-target_compile_definitions(attention_sixteen_lanes PRIVATE DELTARELAY_TARGET=sixteen_lanes DELTARELAY_LANES=16)
-target_link_libraries(attention_tests PRIVATE attention_sixteen_lanes)
+deltarelay_add_sixteen_lanes(attention_tests attention/tasks.cpp)

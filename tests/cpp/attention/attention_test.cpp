@@ -12,8 +12,8 @@
 #include "machine.h"
 #endif
 
-namespace deltarelay::cpu::sixteen_lanes::softmax {
-extern const attention::TargetKernels kKernels;
+namespace deltarelay::cpu::attention::sixteen_lanes {
+extern const TargetKernels kKernels;
 }
 
 namespace deltarelay::testing {
@@ -139,7 +139,7 @@ TEST_P(AttentionTest, SlicesOfQueriesAndKeysAddUpToTheWhole) {
 }
 
 std::vector<Subject> cpu_subjects() {
-  static const auto sixteen_lanes = cpu::attention::threaded(cpu::sixteen_lanes::softmax::kKernels);
+  static const auto sixteen_lanes = cpu::attention::threaded(cpu::attention::sixteen_lanes::kKernels);
   return {{"portable", &cpu::attention_kernels(cpu::InstructionSet::portable)},
           {"widest", &cpu::attention_kernels(cpu::supported_instruction_sets().back())},
           {"sixteen_lanes", sixteen_lanes.get()}};

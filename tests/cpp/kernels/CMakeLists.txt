@@ -13,11 +13,17 @@ target_link_libraries(deltarelay_kernel_suite PUBLIC deltarelay_kernel_support G
 target_compile_options(deltarelay_kernel_suite PRIVATE -Og)
 set_target_properties(deltarelay_kernel_suite PROPERTIES UNITY_BUILD ON)
 
-add_library(deltarelay_cpu_sixteen_lanes OBJECT cpu/sixteen_lanes.cpp)
-target_link_libraries(deltarelay_cpu_sixteen_lanes PRIVATE deltarelay_options)
-target_compile_options(deltarelay_cpu_sixteen_lanes PRIVATE -Og -ffp-contract=off -Wno-psabi)
+# Adds the named sources of src/cpu to an executable at AVX-512's width, lowered to instructions that every processor has.
+function(deltarelay_add_sixteen_lanes target)
+  list(TRANSFORM ARGN PREPEND ${PROJECT_SOURCE_DIR}/src/cpu/ OUTPUT_VARIABLE sources)
+  add_library(${target}_sixteen_lanes OBJECT ${sources})
+  target_link_libraries(${target}_sixteen_lanes PRIVATE deltarelay_options)
+  target_compile_options(${target}_sixteen_lanes PRIVATE -Og -ffp-contract=off -Wno-psabi)
+  target_compile_definitions(${target}_sixteen_lanes PRIVATE DELTARELAY_TARGET=sixteen_lanes DELTARELAY_LANES=16)
+  target_link_libraries(${target} PRIVATE ${target}_sixteen_lanes)
+endfunction()
 
 add_executable(deltarelay_cpu_tests cpu/cpu_test.cpp cpu/schedule_test.cpp reference_test.cpp)
-target_link_libraries(deltarelay_cpu_tests PRIVATE
-  deltarelay_cpu_sixteen_lanes deltarelay_kernel_suite GTest::gtest_main)
+target_link_libraries(deltarelay_cpu_tests PRIVATE deltarelay_kernel_suite GTest::gtest_main)
+deltarelay_add_sixteen_lanes(deltarelay_cpu_tests affine.cpp delta_rule/tasks.cpp)
 add_test(NAME cpu_kernels COMMAND deltarelay_cpu_tests)

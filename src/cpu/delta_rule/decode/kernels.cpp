@@ -5,10 +5,15 @@
 
 #include "cpu/delta_rule/decode/step.h"
 #include "cpu/huge_pages.h"
+#include "cpu/tables.h"
+#include "cpu/tensor_kernels.h"
 #include "cpu/threads.h"
 
 namespace deltarelay::cpu {
 namespace decode {
+
+DELTARELAY_DECLARE_TABLES(StepKernels);
+
 namespace {
 
 int padded(int count) { return (count + kRowMultiple - 1) / kRowMultiple * kRowMultiple; }
@@ -115,7 +120,7 @@ TensorView row_of(const TensorView& states, std::int64_t row) { return states.sl
 
 class Kernels final : public DecodeKernels {
  public:
-  Kernels(InstructionSet instruction_set, Step* step) : tensor_(tensor_kernels(instruction_set)), step_(step) {}
+  explicit Kernels(const StepKernels& table) : step_(table.step) {}
 
   [[nodiscard]] std::size_t workspace_bytes(const DecodeParams& params, int threads) const override {
     return thread_count(threads) * scratch_floats(params.problem) * sizeof(float);
@@ -191,22 +196,15 @@ class Kernels final : public DecodeKernels {
     }
   }
 
-  const TensorKernels& tensor_;
+  const TensorKernels& tensor_ = tensor_kernels(InstructionSet::portable);  ///< Every set copies and zeroes alike.
   Step* step_;
 };
 
 }  // namespace
 }  // namespace decode
 
-const DecodeKernels& decode_kernels([[maybe_unused]] InstructionSet instruction_set) {
-#if defined(DELTARELAY_X86_TARGETS)
-  static const decode::Kernels kAvx512(InstructionSet::avx512, decode::avx512::step);
-  static const decode::Kernels kAvx2(InstructionSet::avx2, decode::avx2::step);
-  if (instruction_set == InstructionSet::avx512) return kAvx512;
-  if (instruction_set == InstructionSet::avx2) return kAvx2;
-#endif
-  static const decode::Kernels kPortable(InstructionSet::portable, decode::portable::step);
-  return kPortable;
+const DecodeKernels& decode_kernels(InstructionSet instruction_set) {
+  return kernels_for<decode::Kernels, decode::kTables>(instruction_set);
 }
 
 }  // namespace deltarelay::cpu

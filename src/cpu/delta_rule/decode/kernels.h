@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cpu/backend.h"
+#include "cpu/instruction_sets.h"
 #include "interface/decode_kernels.h"
 
 namespace deltarelay::cpu {

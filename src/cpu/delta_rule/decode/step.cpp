@@ -140,8 +140,6 @@ void step_with_keys_inner(const Operands& x, State before, State after, Channels
   }
 }
 
-}  // namespace
-
 void step(const DeltaRuleProblem& problem, const Token& token, bool keys_inner, State before, State after) {
   Operands x{.q = {token.q, problem.key_dim},
              .k = {token.k, problem.key_dim},
@@ -157,5 +155,9 @@ void step(const DeltaRuleProblem& problem, const Token& token, bool keys_inner, 
   (keys_inner ? step_with_keys_inner : step_with_values_inner)(x, before, after, output);
   output.write(token.output);
 }
+
+}  // namespace
+
+extern constinit const StepKernels kKernels = {.step = step};
 
 }  // namespace deltarelay::cpu::decode::DELTARELAY_TARGET

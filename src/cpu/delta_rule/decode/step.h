@@ -31,14 +31,8 @@ struct State {
 /// `after` may be `before`.
 using Step = void(const DeltaRuleProblem& problem, const Token& token, bool keys_inner, State before, State after);
 
-namespace portable {
-Step step;
-}
-namespace avx2 {
-Step step;
-}
-namespace avx512 {
-Step step;
-}
+struct StepKernels {
+  Step* step;
+};
 
 }  // namespace deltarelay::cpu::decode

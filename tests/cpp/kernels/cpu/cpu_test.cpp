@@ -3,7 +3,6 @@
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <cmath>
 #include <cstdint>
@@ -13,29 +12,30 @@
 #include <utility>
 #include <vector>
 
-#include "cpu/backend.h"
 #include "cpu/delta_rule/kernels.h"
 #include "cpu/tensor_kernels.h"
 #include "cpu/threads.h"
 #include "suite/kernel_test.h"
 #include "support/reference.h"
 
-namespace deltarelay::cpu::sixteen_lanes {
+namespace deltarelay::cpu::delta_rule::sixteen_lanes {
 extern const TargetKernels kKernels;
+}
+namespace deltarelay::cpu::tensor::sixteen_lanes {
+extern const AffineKernels kKernels;
 }
 
 namespace deltarelay::testing {
 namespace {
 
 std::vector<Backend> cpu_backends() {
-  constexpr std::array kNames = {"portable", "avx2", "avx512"};
   std::vector<Backend> backends;
   for (const cpu::InstructionSet set : cpu::supported_instruction_sets()) {
-    backends.push_back({kNames.at(static_cast<int>(set)), &cpu::delta_rule_kernels(set), &cpu::tensor_kernels(set)});
+    backends.push_back({name_of(set), &cpu::delta_rule_kernels(set), &cpu::tensor_kernels(set)});
   }
   if (backends.back().name != "avx512") {
-    static const cpu::CpuDeltaRuleKernels kDeltaRule(cpu::sixteen_lanes::kKernels);
-    static const cpu::CpuTensorKernels kTensor(cpu::sixteen_lanes::kKernels);
+    static const cpu::CpuDeltaRuleKernels kDeltaRule(cpu::delta_rule::sixteen_lanes::kKernels);
+    static const cpu::CpuTensorKernels kTensor(cpu::tensor::sixteen_lanes::kKernels);
     backends.push_back(
         {.name = "sixteen_lanes", .delta_rule = &kDeltaRule, .tensor = &kTensor, .small_sizes_only = true});
   }

@@ -1,15 +1,16 @@
-// Defines the kernel table of the instruction set that the including file names.
-#pragma once
+// The delta rule's kernels of the instruction set that the build names.
+#include "cpu/delta_rule/tasks.h"
 
 #include "cpu/delta_rule/backward.h"
 #include "cpu/delta_rule/forward.h"
 #include "cpu/delta_rule/summaries.h"
-#include "cpu/delta_rule/tasks.h"
-#include "cpu/targets/affine.h"
 
-namespace deltarelay::cpu::DELTARELAY_TARGET {
+namespace deltarelay::cpu::delta_rule::DELTARELAY_TARGET {
+namespace {
 
-inline void store_floats(const TensorView& destination, const float* values) {
+using namespace cpu::DELTARELAY_TARGET;
+
+void store_floats(const TensorView& destination, const float* values) {
   const int count = static_cast<int>(destination.shape[0]);
   const Window whole{static_cast<std::byte*>(destination.data), destination.dtype, 1, count, 0, destination.strides[0]};
   for (int tile = 0; tile < tiles_for(count); ++tile) {
@@ -20,7 +21,8 @@ inline void store_floats(const TensorView& destination, const float* values) {
   }
 }
 
-// NOLINTNEXTLINE(misc-definitions-in-headers): each namespace has one translation unit.
+}  // namespace
+
 extern constinit const TargetKernels kKernels = {
     .scan_scratch_bytes = Scan::bytes,
     .backward_scratch_bytes = Backward::bytes,
@@ -29,8 +31,7 @@ extern constinit const TargetKernels kKernels = {
     .gradient_summary = gradient_summary,
     .boundary_gradients = boundary_gradients,
     .backward = backward,
-    .affine = affine,
     .store_floats = store_floats,
 };
 
-}  // namespace deltarelay::cpu::DELTARELAY_TARGET
+}  // namespace deltarelay::cpu::delta_rule::DELTARELAY_TARGET

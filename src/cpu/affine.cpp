@@ -1,15 +1,16 @@
-#pragma once
-
-#include <cstdint>
+// Compiled once for each instruction set, which DELTARELAY_TARGET and DELTARELAY_LANES name.
+#include "cpu/affine.h"
 
 #include "cpu/simd/product.h"
 #include "cpu/simd/window.h"
-#include "interface/tensor_kernels.h"
 
-namespace deltarelay::cpu::DELTARELAY_TARGET {
+namespace deltarelay::cpu::tensor::DELTARELAY_TARGET {
+namespace {
 
-/// result[row, head] of `TensorKernels::affine`, in pieces small enough for the stack.
-inline void affine(const AffineParams& params, std::int64_t row, std::int64_t head) {
+using namespace cpu::DELTARELAY_TARGET;
+
+/// In pieces small enough for the stack.
+void affine(const AffineParams& params, std::int64_t row, std::int64_t head) {
   constexpr int kStrips = 4;
   Tile left_tiles[kMaxTiles];
   Tile operand_tiles[kMaxTiles * kStrips];
@@ -42,4 +43,8 @@ inline void affine(const AffineParams& params, std::int64_t row, std::int64_t he
   }
 }
 
-}  // namespace deltarelay::cpu::DELTARELAY_TARGET
+}  // namespace
+
+extern constinit const AffineKernels kKernels = {.affine = affine};
+
+}  // namespace deltarelay::cpu::tensor::DELTARELAY_TARGET

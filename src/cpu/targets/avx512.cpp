@@ -1,4 +1,0 @@
-#define DELTARELAY_TARGET avx512
-#define DELTARELAY_LANES 16
-
-#include "cpu/targets/table.h"
