@@ -47,7 +47,9 @@ add_library(deltarelay_internal STATIC
   src/plan/delta_rule/plan_grouped.cpp
   src/plan/delta_rule/plan_recursive_doubling.cpp
   src/plan/delta_rule/planners.cpp
-  src/parallel/schedule.cpp
+  src/parallel/context_state.cpp
+  src/parallel/messages.cpp
+  src/parallel/placement.cpp
   src/parallel/attention/shipment.cpp
   src/parallel/delta_rule/ulysses.cpp)
 target_link_libraries(deltarelay_internal PUBLIC deltarelay_options)

@@ -13,7 +13,7 @@
 namespace deltarelay {
 
 namespace parallel {
-class Schedules;
+class ContextState;
 }
 
 struct ContextOptions {
@@ -65,10 +65,10 @@ class DELTARELAY_API Context {
   void refuse_call() const;
 
  private:
-  friend class parallel::Schedules;
+  friend class parallel::ContextState;
 
   ContextOptions options_;
-  std::shared_ptr<const parallel::Schedules> schedules_;
+  std::shared_ptr<const parallel::ContextState> state_;
 };
 
 /// Joins every rank's tokens along `dim`, on every rank.

@@ -114,7 +114,7 @@ class Attention {
   template <class Params>
   void issue(const Params& params, Launcher& launcher) const {
     inputs_.context == nullptr ? launcher.run(params)
-                               : parallel::execute(parallel::Schedules::of(*inputs_.context), params, launcher);
+                               : parallel::execute(parallel::ContextState::of(*inputs_.context), params, launcher);
   }
 
   void check_shard() const {
@@ -122,10 +122,10 @@ class Attention {
     if (inputs_.cu_seqlens_k.present() && inputs_.cu_seqlens_k.data != inputs_.cu_seqlens_q.data) {
       check_.fail("cu_seqlens_k must be absent under cp_context, whose documents attend to themselves, got a tensor");
     }
-    const parallel::Schedule& schedule = parallel::Schedules::of(*inputs_.context).row();
+    const parallel::Placement& placement = parallel::ContextState::of(*inputs_.context).row();
     for (const Argument& each : {q(), k()}) {
-      if (each.view.shape[0] == schedule.shard().tokens()) continue;
-      check_.fail(each.name, " must have the ", schedule.shard().tokens(), " tokens of rank ", schedule.rank,
+      if (each.view.shape[0] == placement.shard().tokens()) continue;
+      check_.fail(each.name, " must have the ", placement.shard().tokens(), " tokens of rank ", placement.rank,
                   " in cp_context, got ", each.view.shape[0]);
     }
     const int degree = inputs_.context->options().ulysses_degree;

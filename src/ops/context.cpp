@@ -1,6 +1,7 @@
 #include "deltarelay/context.h"
 
 #include "parallel/agreement.h"
+#include "parallel/context_state.h"
 #include "parallel/options.h"
 
 namespace deltarelay {
@@ -20,14 +21,14 @@ Context::Context(const TensorView& cu_seqlens, const std::shared_ptr<Communicato
   try {
     boundaries = check.boundaries({"cu_seqlens", cu_seqlens});
     const parallel::Strategy strategy = parallel::checked_strategy(check, options, ranks);
-    schedules_ = std::make_shared<const parallel::Schedules>(
+    state_ = std::make_shared<const parallel::ContextState>(
         communicator, parallel::checked_layout(check, options, boundaries, ranks), strategy);
   } catch (...) {
     parallel::refuse(*communicator);
     throw;
   }
   std::vector<std::int64_t> sizes;
-  for (const parallel::Shard& shard : schedules_->row().layout.shards) sizes.push_back(shard.tokens());
+  for (const parallel::Shard& shard : state_->row().layout.shards) sizes.push_back(shard.tokens());
   parallel::agree<ValueError>(check, *communicator,
                               {{"cu_seqlens", fingerprint(boundaries)},
                                {"layout", fingerprint(options.layout)},
@@ -38,17 +39,17 @@ Context::Context(const TensorView& cu_seqlens, const std::shared_ptr<Communicato
                                {"ulysses_degree", static_cast<std::uint64_t>(options.ulysses_degree)},
                                {"attention_method", fingerprint(options.attention_method)},
                                {"check_calls", options.check_calls ? 1U : 0U}});
-  options_.method = parallel::name_of(schedules_->row().method);
+  options_.method = parallel::name_of(state_->row().method);
 }
 
-std::int64_t Context::tokens() const { return schedules_->row().layout.tokens; }
+std::int64_t Context::tokens() const { return state_->row().layout.tokens; }
 
-const std::vector<Range>& Context::shard() const { return schedules_->row().shard().ranges; }
+const std::vector<Range>& Context::shard() const { return state_->row().shard().ranges; }
 
-std::int64_t Context::copied_tokens() const { return schedules_->row().shard().copied_tokens; }
+std::int64_t Context::copied_tokens() const { return state_->row().shard().copied_tokens; }
 
 void Context::refuse_call() const {
-  if (options_.check_calls) parallel::refuse(*schedules_->row().communicator);
+  if (options_.check_calls) parallel::refuse(*state_->row().communicator);
 }
 
 }  // namespace deltarelay

@@ -64,7 +64,7 @@ class Convolution {
   }
 
   [[nodiscard]] std::size_t saved_bytes() const {
-    return documents_.schedule == nullptr ? 0 : parallel::halo_saved_bytes(*documents_.schedule, problem_);
+    return documents_.placement == nullptr ? 0 : parallel::halo_saved_bytes(*documents_.placement, problem_);
   }
 
   /// Checks the rest of the call, and returns the function that issues its steps.
@@ -169,10 +169,10 @@ class Convolution {
   void issue(Params& params, Buffer saved, Staging& staging, Launcher& launcher) const {
     staging.input(params.problem.x);
     if (!documents_.host_boundaries.empty()) params.problem.cu_seqlens = launcher.upload(documents_.host_boundaries);
-    if (documents_.schedule == nullptr) {
+    if (documents_.placement == nullptr) {
       launcher.run(params);
     } else {
-      parallel::execute(*documents_.schedule, params, saved, launcher);
+      parallel::execute(*documents_.placement, params, saved, launcher);
     }
     staging.finish();
   }

@@ -25,10 +25,10 @@ void run_on_shard(Params& params, const Documents& documents, Launcher& launcher
   Staging staging(documents, launcher);
   for (TensorView* view : {&problem.q, &problem.k, &problem.v, &problem.g, &problem.beta}) staging.input(*view);
   stage(params, staging);
-  if (documents.schedule->head_split == nullptr) {
-    parallel::execute(*documents.schedule, params, launcher);
+  if (documents.placement->head_split == nullptr) {
+    parallel::execute(*documents.placement, params, launcher);
   } else {
-    parallel::execute_with_split_heads(*documents.schedule, params, launcher);
+    parallel::execute_with_split_heads(*documents.placement, params, launcher);
   }
   staging.finish();
 }
@@ -40,7 +40,7 @@ auto steps_of(const Call& call, const CheckedInputs& inputs) {
     auto params = checked;
     if (!documents.host_boundaries.empty()) params.problem.cu_seqlens = launcher.upload(documents.host_boundaries);
     if constexpr (requires { params.saved; }) {  // Only a forward or a backward can have a context.
-      if (documents.schedule != nullptr) return run_on_shard(params, documents, launcher);
+      if (documents.placement != nullptr) return run_on_shard(params, documents, launcher);
     }
     launcher.run(params);
   };
@@ -51,7 +51,7 @@ std::vector<std::int64_t> signature_of(const CheckedInputs& inputs, const std::a
   const DeltaRuleProblem& problem = inputs.problem();
   std::vector<std::int64_t> signature{inputs.documents().state_rows, problem.value_heads, problem.key_dim,
                                       problem.value_dim};
-  if (inputs.documents().schedule->head_split != nullptr) {
+  if (inputs.documents().placement->head_split != nullptr) {
     signature.insert(signature.end(), {problem.key_heads, states[0].present(), states[1].present()});
     for (const TensorView* view : {&problem.k, &problem.g, &problem.beta})
       signature.push_back(static_cast<int>(view->dtype));

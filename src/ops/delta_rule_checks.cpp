@@ -174,10 +174,10 @@ std::size_t CheckedInputs::saved_bytes() const {
     problem.cu_seqlens = TensorView::contiguous(nullptr, DType::int64, problem.k.device, {problem.documents + 1});
   }
   const DeltaRuleKernels& kernels = backend_for(check_, keys()).delta_rule;
-  const parallel::Schedule* schedule = documents_.schedule;
-  if (schedule == nullptr) return kernels.saved_bytes(problem);
-  if (schedule->head_split != nullptr) return parallel::saved_bytes_with_split_heads(*schedule, problem, kernels);
-  return parallel::saved_slot_bytes(*schedule, problem) + kernels.saved_bytes(problem);
+  const parallel::Placement* placement = documents_.placement;
+  if (placement == nullptr) return kernels.saved_bytes(problem);
+  if (placement->head_split != nullptr) return parallel::saved_bytes_with_split_heads(*placement, problem, kernels);
+  return parallel::saved_slot_bytes(*placement, problem) + kernels.saved_bytes(problem);
 }
 
 TensorView CheckedInputs::state(Argument argument) const {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "parallel/schedule.h"
+#include "parallel/context_state.h"
 
 namespace deltarelay {
 namespace {
@@ -33,19 +33,19 @@ Documents packed_documents(const Checker& check, Argument tokens, Argument cu_se
 }
 
 Documents shard_documents(const Checker& check, Argument tokens, const Context& context) {
-  const parallel::Schedule& row = parallel::Schedules::of(context).row();
+  const parallel::Placement& row = parallel::ContextState::of(context).row();
   if (tokens.view.shape[1] != row.shard().tokens()) {
     check.fail(tokens.name, " must have shape [B, ", row.shard().tokens(), ", ...], the shard of rank ", row.rank,
                " in cp_context, got ", shape_of(tokens.view));
   }
-  const parallel::Schedule& schedule = checked_schedule(check, context, tokens.view.shape[0], tokens.name);
-  const parallel::Shard& shard = schedule.shard();
+  const parallel::Placement& placement = checked_placement(check, context, tokens.view.shape[0], tokens.name);
+  const parallel::Shard& shard = placement.shard();
   return {.batch = 1,
           .tokens = shard.tokens(),
           .count = std::ssize(shard.pieces),
-          .state_rows = schedule.layout.documents,
+          .state_rows = placement.layout.documents,
           .host_boundaries = shard.is_one_document() ? std::vector<std::int64_t>{} : shard.boundaries(),
-          .schedule = &schedule,
+          .placement = &placement,
           .copied_tokens = shard.copied_tokens};
 }
 
@@ -61,16 +61,16 @@ Documents checked_documents(const Checker& check, Argument tokens, const TensorV
   return documents;
 }
 
-const parallel::Schedule& checked_schedule(const Checker& check, const Context& context, std::int64_t batch,
-                                           const char* name) {
-  const parallel::Schedules& schedules = parallel::Schedules::of(context);
-  const parallel::Layout& row = schedules.row().layout;
+const parallel::Placement& checked_placement(const Checker& check, const Context& context, std::int64_t batch,
+                                             const char* name) {
+  const parallel::ContextState& state = parallel::ContextState::of(context);
+  const parallel::Layout& row = state.row().layout;
   const auto is_padded = [](const parallel::Shard& shard) { return shard.document_tokens() < shard.tokens(); };
   if (batch != 1 && (context.options().num_decodes > 0 || std::ranges::any_of(row.shards, is_padded))) {
     check.fail(name, " must have a batch size of 1 where the context has padding or decodes, got ", batch);
   }
   check.extent("cp_context", batch, context.tokens(), row.documents);
-  return schedules.batch(batch);
+  return state.batch(batch);
 }
 
 }  // namespace deltarelay

@@ -11,7 +11,7 @@
 namespace deltarelay {
 
 namespace parallel {
-struct Schedule;
+struct Placement;
 }
 
 /// As the kernels see them. Under a context they are this rank's pieces, and the rows of a batch are joined into one.
@@ -23,7 +23,7 @@ struct Documents {
   TensorView cu_seqlens;        ///< Present where the kernels can read the caller's.
   /// Boundaries that are not on the device yet; else empty.
   std::vector<std::int64_t> host_boundaries;
-  const parallel::Schedule* schedule = nullptr;  ///< Under a context.
+  const parallel::Placement* placement = nullptr;  ///< Under a context.
   std::int64_t copied_tokens = 0;
 };
 
@@ -31,8 +31,8 @@ struct Documents {
 Documents checked_documents(const Checker& check, Argument tokens, const TensorView& cu_seqlens,
                             const TensorView& cu_seqlens_cpu, const Context* context);
 
-/// The context's schedule for a batch, whose size comes from the argument `name`.
-const parallel::Schedule& checked_schedule(const Checker& check, const Context& context, std::int64_t batch,
-                                           const char* name);
+/// The context's placement for a batch, whose size comes from the argument `name`.
+const parallel::Placement& checked_placement(const Checker& check, const Context& context, std::int64_t batch,
+                                             const char* name);
 
 }  // namespace deltarelay

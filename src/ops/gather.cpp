@@ -5,7 +5,8 @@
 #include "launch/launcher.h"
 #include "ops/comparison.h"
 #include "ops/documents.h"
-#include "parallel/schedule.h"
+#include "parallel/context_state.h"
+#include "parallel/messages.h"
 
 namespace deltarelay {
 namespace {
@@ -13,7 +14,7 @@ namespace {
 struct Assembly {
   Checker check;
   Argument source;
-  const parallel::Schedule& schedule;
+  const parallel::Placement& placement;
   TensorView whole;
   int dim = 0;
   std::vector<std::vector<Range>> owned;  ///< By rank, the ranges of `whole`.
@@ -29,7 +30,7 @@ struct Assembly {
 
     walk(own_in_source, part_of(contribution, longest), source.view,
          [&](const TensorView& part, const TensorView& full) { launcher.copy(part, full); });
-    parallel::all_gather(schedule, parallel::as_bytes(gathered), parallel::as_bytes(contribution), launcher);
+    parallel::all_gather(placement, parallel::as_bytes(gathered), parallel::as_bytes(contribution), launcher);
     for (int rank = 0; rank < std::ssize(owned); ++rank) {
       walk(owned[rank], part_of(gathered.select(0, rank), longest), whole,
            [&](const TensorView& part, const TensorView& full) { launcher.copy(full, part); });
@@ -52,32 +53,32 @@ struct Assembly {
   }
 };
 
-const parallel::Schedule& schedule_of(const Checker& check, const Context* context) {
+const parallel::Placement& placement_of(const Checker& check, const Context* context) {
   if (context == nullptr) check.fail("context must be given, got a null pointer");
-  return parallel::Schedules::of(*context).row();
+  return parallel::ContextState::of(*context).row();
 }
 
 Assembly checked(const Gather& call) {
   const Checker check("gather");
-  const parallel::Schedule& schedule = schedule_of(check, call.context);
+  const parallel::Placement& placement = placement_of(check, call.context);
   const Argument local{"local", call.local};
   const Argument whole{"whole", call.whole};
   check.tensor(local);
   if (call.dim < 0 || call.dim >= call.local.dims) {
     check.fail("dim must be a dimension of local, which has shape ", shape_of(call.local), ", got ", call.dim);
   }
-  const std::int64_t tokens = schedule.shard().tokens();
+  const std::int64_t tokens = placement.shard().tokens();
   if (call.local.shape[call.dim] != tokens) {
-    check.fail("local must have the ", tokens, " tokens of rank ", schedule.rank, " along dim, got ",
+    check.fail("local must have the ", tokens, " tokens of rank ", placement.rank, " along dim, got ",
                call.local.shape[call.dim]);
   }
   TensorView expected = call.local;
-  expected.shape[call.dim] = schedule.layout.tokens;
+  expected.shape[call.dim] = placement.layout.tokens;
   check.like(whole, {"the shards together", expected});
   check.writable({whole}, {local});
 
-  Assembly assembly{check, local, schedule, call.whole, call.dim, {}, {{schedule.shard().copied_tokens, tokens}}};
-  for (const parallel::Shard& shard : schedule.layout.shards) {
+  Assembly assembly{check, local, placement, call.whole, call.dim, {}, {{placement.shard().copied_tokens, tokens}}};
+  for (const parallel::Shard& shard : placement.layout.shards) {
     std::vector<Range>& ranges = assembly.owned.emplace_back(shard.ranges);
     if (shard.copied_tokens > 0) ranges.front().begin += shard.copied_tokens;
   }
@@ -86,7 +87,7 @@ Assembly checked(const Gather& call) {
 
 Assembly checked(const ShareStates& call) {
   const Checker check("share_states");
-  const std::int64_t documents = schedule_of(check, call.context).layout.documents;
+  const std::int64_t documents = placement_of(check, call.context).layout.documents;
   const Argument final_state{"final_state", call.final_state};
   const Argument shared{"shared", call.shared};
   check.tensor(final_state);
@@ -95,17 +96,17 @@ Assembly checked(const ShareStates& call) {
     check.fail("final_state must have a row for each of the ", documents,
                " documents of each row of the batch, got shape ", shape_of(call.final_state));
   }
-  const parallel::Schedule& schedule =
-      checked_schedule(check, *call.context, documents == 0 ? 1 : rows / documents, "final_state");
+  const parallel::Placement& placement =
+      checked_placement(check, *call.context, documents == 0 ? 1 : rows / documents, "final_state");
   check.like(shared, final_state);
   check.writable({shared}, {final_state});
 
-  Assembly assembly{check, final_state, schedule, call.shared};
-  for (const parallel::Shard& shard : schedule.layout.shards) {
+  Assembly assembly{check, final_state, placement, call.shared};
+  for (const parallel::Shard& shard : placement.layout.shards) {
     std::vector<Range>& rows = assembly.owned.emplace_back();
     for (const parallel::RowRun& run : row_runs(shard, &parallel::Piece::closes)) rows.push_back(run.documents);
   }
-  assembly.own_in_source = assembly.owned[schedule.rank];
+  assembly.own_in_source = assembly.owned[placement.rank];
   return assembly;
 }
 

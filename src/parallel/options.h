@@ -5,7 +5,7 @@
 
 #include "core/checker.h"
 #include "deltarelay/context.h"
-#include "parallel/schedule.h"
+#include "parallel/placement.h"
 
 namespace deltarelay::parallel {
 

@@ -57,13 +57,13 @@ using Pair = std::array<TensorView, 2>;
 
 class Executor {
  public:
-  Executor(const Schedules& schedules, const AttentionProblem& problem, Launcher& launcher)
-      : schedule_(schedules.row()),
-        plan_(schedules.attention(problem.window)),
+  Executor(const ContextState& state, const AttentionProblem& problem, Launcher& launcher)
+      : placement_(state.row()),
+        plan_(state.attention(problem.window)),
         problem_(problem),
         launcher_(launcher),
-        query_heads_(shares_of(problem.heads(), problem.heads(), schedules.ulysses_degree())),
-        key_heads_(shares_of(problem.key_heads(), problem.heads(), schedules.ulysses_degree())) {}
+        query_heads_(shares_of(problem.heads(), problem.heads(), state.ulysses_degree())),
+        key_heads_(shares_of(problem.key_heads(), problem.heads(), state.ulysses_degree())) {}
 
   void run(const AttentionForwardParams& params) {
     const Range in_place = plan_.in_place.queries;
@@ -73,7 +73,7 @@ class Executor {
     }
     if (plan_.rounds.empty()) return;
 
-    Shipment first(schedule_, launcher_.arena(), launcher_);
+    Shipment first(placement_, launcher_.arena(), launcher_);
     AttentionProblem working = problem_;
     working.q = fetch_queries(first, problem_.q);
     const bool merges = launch_count(&AttentionRound::forward) > 1;
@@ -101,7 +101,7 @@ class Executor {
     run_in_place(params);
     if (plan_.rounds.empty()) return;
 
-    Shipment first(schedule_, launcher_.arena(), launcher_);
+    Shipment first(placement_, launcher_.arena(), launcher_);
     AttentionBackwardParams working = params;
     working.problem.q = fetch_queries(first, problem_.q);
     working.grad_output = fetch_queries(first, params.grad_output);
@@ -143,7 +143,7 @@ class Executor {
     params = params_of(params, plan_.in_place);
     // Copies of rank 0's decodes have no gradient.
     while (!params.problem.segments.empty() &&
-           params.problem.segments.front().query_begin < schedule_.shard().copied_tokens) {
+           params.problem.segments.front().query_begin < placement_.shard().copied_tokens) {
       params.problem.segments = params.problem.segments.subspan(1);
     }
     launcher_.run(params);
@@ -213,7 +213,7 @@ class Executor {
         shipment.to_holders(rounds[index].keys, key_heads_, sums[each], gradients[each], true);
     };
     const auto beside = [&](std::size_t index, Arena& staging) {
-      Shipment shipment(schedule_, staging, launcher_);
+      Shipment shipment(placement_, staging, launcher_);
       if (index + 1 < rounds.size()) fetch(shipment, index + 1);
       if (index > 0) give_back(shipment, index - 1);
       return shipment;
@@ -235,7 +235,7 @@ class Executor {
         compute(rounds[index], in_round(index, &Slot::keys), in_round(index, &Slot::gradients));
       });
     }
-    Shipment last(schedule_, launcher_.arena(), launcher_);
+    Shipment last(placement_, launcher_.arena(), launcher_);
     give_back(last, rounds.size() - 1);
     return last;
   }
@@ -262,7 +262,7 @@ class Executor {
     launcher_.run(AttentionMerge{{source, ones, ones}, {source, ones, ones}, result});
   }
 
-  const Schedule& schedule_;
+  const Placement& placement_;
   const AttentionPlan& plan_;
   const AttentionProblem& problem_;
   Launcher& launcher_;
@@ -273,12 +273,12 @@ class Executor {
 
 }  // namespace
 
-void execute(const Schedules& schedules, const AttentionForwardParams& params, Launcher& launcher) {
-  Executor(schedules, params.problem, launcher).run(params);
+void execute(const ContextState& state, const AttentionForwardParams& params, Launcher& launcher) {
+  Executor(state, params.problem, launcher).run(params);
 }
 
-void execute(const Schedules& schedules, const AttentionBackwardParams& params, Launcher& launcher) {
-  Executor(schedules, params.problem, launcher).run(params);
+void execute(const ContextState& state, const AttentionBackwardParams& params, Launcher& launcher) {
+  Executor(state, params.problem, launcher).run(params);
 }
 
 }  // namespace deltarelay::parallel

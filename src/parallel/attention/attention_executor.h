@@ -2,12 +2,12 @@
 #pragma once
 
 #include "launch/launcher.h"
-#include "parallel/schedule.h"
+#include "parallel/context_state.h"
 #include "plan/attention/attention_plan.h"
 
 namespace deltarelay::parallel {
 
-void execute(const Schedules& schedules, const AttentionForwardParams& params, Launcher& launcher);
-void execute(const Schedules& schedules, const AttentionBackwardParams& params, Launcher& launcher);
+void execute(const ContextState& state, const AttentionForwardParams& params, Launcher& launcher);
+void execute(const ContextState& state, const AttentionBackwardParams& params, Launcher& launcher);
 
 }  // namespace deltarelay::parallel

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "parallel/messages.h"
+
 namespace deltarelay::parallel {
 namespace {
 
@@ -50,7 +52,7 @@ Shipment::Selection Shipment::take_packed(const TensorView& working, const Parce
 }
 
 void Shipment::add_worker_message(const Parcel& parcel, const TensorView& working, bool sent) {
-  if (parcel.peer == schedule_.rank) return;
+  if (parcel.peer == placement_.rank) return;
   std::vector<Message>& messages = sent ? sends_ : receives_;
   if (parcel.rows.size() == 1) {
     const auto [begin, end] = parcel.rows.front();
@@ -63,7 +65,7 @@ void Shipment::add_worker_message(const Parcel& parcel, const TensorView& workin
 }
 
 Shipment::Selection Shipment::own_rows(const Route& route, const TensorView& working) const {
-  return all_heads(working, std::ranges::find(route.working, schedule_.rank, &Parcel::peer)->rows);
+  return all_heads(working, std::ranges::find(route.working, placement_.rank, &Parcel::peer)->rows);
 }
 
 void Shipment::to_workers(const Route& route, const HeadShares& heads, const TensorView& held,
@@ -71,7 +73,7 @@ void Shipment::to_workers(const Route& route, const HeadShares& heads, const Ten
   const auto first_packed = std::ssize(before_);
   for (const Parcel& parcel : route.held) {
     const Selection source{held, parcel.rows, heads[parcel.peer % heads.size()]};
-    if (parcel.peer == schedule_.rank) {
+    if (parcel.peer == placement_.rank) {
       beside_.push_back({own_rows(route, working), source});
       continue;
     }
@@ -89,7 +91,7 @@ void Shipment::to_holders(const Route& route, const HeadShares& heads, const Ten
                           const TensorView& working, bool add) {
   for (const Parcel& parcel : route.held) {
     const Selection destination{held, parcel.rows, heads[parcel.peer % heads.size()]};
-    if (parcel.peer == schedule_.rank) {
+    if (parcel.peer == placement_.rank) {
       beside_.push_back({destination, own_rows(route, working), add});
       continue;
     }
@@ -117,7 +119,7 @@ void Shipment::deliver(const Delivery& delivery) const {
 
 void Shipment::run(const std::function<void()>& meanwhile) {
   for (const Delivery& delivery : before_) deliver(delivery);
-  const Communicator::Finish finish = start_exchange(schedule_, sends_, receives_, launcher_);
+  const Communicator::Finish finish = start_exchange(placement_, sends_, receives_, launcher_);
   for (const Delivery& delivery : beside_) deliver(delivery);
   if (meanwhile) meanwhile();
   finish();

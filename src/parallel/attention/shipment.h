@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "launch/launcher.h"
-#include "parallel/schedule.h"
+#include "parallel/placement.h"
 #include "plan/attention/attention_plan.h"
 
 namespace deltarelay::parallel {
@@ -19,8 +19,8 @@ using HeadShares = std::vector<std::vector<Range>>;
 class Shipment {
  public:
   /// Messages are staged in `arena`, on the device of the tensors.
-  Shipment(const Schedule& schedule, Arena& arena, Launcher& launcher)
-      : schedule_(schedule), arena_(arena), launcher_(launcher) {}
+  Shipment(const Placement& placement, Arena& arena, Launcher& launcher)
+      : placement_(placement), arena_(arena), launcher_(launcher) {}
 
   /// Contiguous memory for this worker's part of a tensor like `held`.
   static TensorView take_working(const Route& route, const HeadShares& heads, const TensorView& held, Arena& arena) {
@@ -58,7 +58,7 @@ class Shipment {
   [[nodiscard]] Selection own_rows(const Route& route, const TensorView& working) const;
   void deliver(const Delivery& delivery) const;
 
-  const Schedule& schedule_;
+  const Placement& placement_;
   Arena& arena_;
   Launcher& launcher_;
   std::vector<Message> sends_;

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "parallel/messages.h"
 #include "parallel/state_rows.h"
 #include "plan/convolution/halo_plan.h"
 
@@ -11,9 +12,9 @@ namespace {
 /// The states of a rank's pieces lie in memory as [pieces * W, D], so that a column of a state is a row to send.
 class Halo {
  public:
-  Halo(const Schedule& schedule, const ConvolutionProblem& problem, Launcher& launcher)
-      : schedule_(schedule),
-        plan_(plan_halo(schedule.layout, schedule.rank, problem.width)),
+  Halo(const Placement& placement, const ConvolutionProblem& problem, Launcher& launcher)
+      : placement_(placement),
+        plan_(plan_halo(placement.layout, placement.rank, problem.width)),
         pieces_(problem.documents),
         width_(problem.width),
         channels_(problem.channels),
@@ -34,13 +35,13 @@ class Halo {
   template <class Compute>
   void relay(const TensorView& result, const TensorView& global, bool Piece::*flag,
              const std::vector<HaloColumn>& outgoing, const std::vector<HaloColumn>& incoming, Compute compute) {
-    if (outgoing.empty() && incoming.empty()) return read_rows(schedule_.shard(), flag, global, result, launcher_);
+    if (outgoing.empty() && incoming.empty()) return read_rows(placement_.shard(), flag, global, result, launcher_);
 
     // The given states, then the computed ones, then what arrives.
     const std::int64_t columns = pieces_ * width_;
     const TensorView pool = take_rows(2 * columns + std::ssize(incoming));
     const TensorView given = states_at(pool.data);
-    read_rows(schedule_.shard(), flag, global, given, launcher_);
+    read_rows(placement_.shard(), flag, global, given, launcher_);
     const TensorView packed = take_rows(std::ssize(outgoing));
     if (!outgoing.empty()) {
       compute(given, states_at(pool.slice(0, columns, 2 * columns).data));
@@ -49,7 +50,7 @@ class Halo {
       for (const HaloColumn& each : outgoing) terms.push_back({columns + each.column});
       sum_rows(packed.data, pool, terms);
     }
-    exchange(schedule_, messages(outgoing, packed), messages(incoming, pool.slice(0, 2 * columns, pool.shape[0])),
+    exchange(placement_, messages(outgoing, packed), messages(incoming, pool.slice(0, 2 * columns, pool.shape[0])),
              launcher_);
 
     std::vector<std::vector<std::int64_t>> terms(columns);
@@ -83,7 +84,7 @@ class Halo {
     return result;
   }
 
-  const Schedule& schedule_;
+  const Placement& placement_;
   HaloPlan plan_;
   std::int64_t pieces_;
   std::int64_t width_;
@@ -94,22 +95,22 @@ class Halo {
 
 /// Runs the kernels. `ending` is their output of states, which holds the caller's global rows on entry.
 template <class Params>
-void run_kernels(const Schedule& schedule, Params params, TensorView Params::*ending, bool Piece::*flag, Halo& halo,
+void run_kernels(const Placement& placement, Params params, TensorView Params::*ending, bool Piece::*flag, Halo& halo,
                  Launcher& launcher) {
   const TensorView global = params.*ending;
   if (global.present()) params.*ending = halo.take_states();
   launcher.run(params);
-  if (global.present()) write_rows(schedule.shard(), flag, params.*ending, global, launcher);
+  if (global.present()) write_rows(placement.shard(), flag, params.*ending, global, launcher);
 }
 
 }  // namespace
 
-std::size_t halo_saved_bytes(const Schedule& schedule, const ConvolutionProblem& problem) {
-  return schedule.shard().pieces.size() * problem.width * problem.channels * sizeof(float);
+std::size_t halo_saved_bytes(const Placement& placement, const ConvolutionProblem& problem) {
+  return placement.shard().pieces.size() * problem.width * problem.channels * sizeof(float);
 }
 
-void execute(const Schedule& schedule, ConvolutionForwardParams params, Buffer saved, Launcher& launcher) {
-  Halo halo(schedule, params.problem, launcher);
+void execute(const Placement& placement, ConvolutionForwardParams params, Buffer saved, Launcher& launcher) {
+  Halo halo(placement, params.problem, launcher);
   const TensorView entries = saved.data == nullptr ? halo.take_states() : halo.states_at(saved.data);
   halo.relay(entries, params.problem.initial_state, &Piece::opens, halo.plan().exits, halo.plan().entries,
              [&](const TensorView& given, const TensorView& exits) {
@@ -118,11 +119,11 @@ void execute(const Schedule& schedule, ConvolutionForwardParams params, Buffer s
                launcher.run(states);
              });
   params.problem.initial_state = entries;
-  run_kernels(schedule, params, &ConvolutionForwardParams::final_state, &Piece::closes, halo, launcher);
+  run_kernels(placement, params, &ConvolutionForwardParams::final_state, &Piece::closes, halo, launcher);
 }
 
-void execute(const Schedule& schedule, ConvolutionBackwardParams params, Buffer saved, Launcher& launcher) {
-  Halo halo(schedule, params.problem, launcher);
+void execute(const Placement& placement, ConvolutionBackwardParams params, Buffer saved, Launcher& launcher) {
+  Halo halo(placement, params.problem, launcher);
   params.problem.initial_state = halo.states_at(saved.data);
   const TensorView grad_exits = halo.take_states();
   halo.relay(grad_exits, params.grad_final_state, &Piece::closes, halo.plan().entries, halo.plan().exits,
@@ -133,7 +134,7 @@ void execute(const Schedule& schedule, ConvolutionBackwardParams params, Buffer 
                                                       .grad_initial_state = grad_entries});
              });
   params.grad_final_state = grad_exits;
-  run_kernels(schedule, params, &ConvolutionBackwardParams::grad_initial_state, &Piece::opens, halo, launcher);
+  run_kernels(placement, params, &ConvolutionBackwardParams::grad_initial_state, &Piece::opens, halo, launcher);
 }
 
 }  // namespace deltarelay::parallel

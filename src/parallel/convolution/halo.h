@@ -5,15 +5,15 @@
 
 #include "interface/convolution_kernels.h"
 #include "launch/launcher.h"
-#include "parallel/schedule.h"
+#include "parallel/placement.h"
 
 namespace deltarelay::parallel {
 
 /// The forward keeps the states that the pieces start from.
-std::size_t halo_saved_bytes(const Schedule& schedule, const ConvolutionProblem& problem);
+std::size_t halo_saved_bytes(const Placement& placement, const ConvolutionProblem& problem);
 
 // The problem's documents are this rank's pieces, while the states have a row for each global document.
-void execute(const Schedule& schedule, ConvolutionForwardParams params, Buffer saved, Launcher& launcher);
-void execute(const Schedule& schedule, ConvolutionBackwardParams params, Buffer saved, Launcher& launcher);
+void execute(const Placement& placement, ConvolutionForwardParams params, Buffer saved, Launcher& launcher);
+void execute(const Placement& placement, ConvolutionBackwardParams params, Buffer saved, Launcher& launcher);
 
 }  // namespace deltarelay::parallel

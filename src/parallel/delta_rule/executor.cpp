@@ -4,6 +4,7 @@
 #include <utility>
 #include <variant>
 
+#include "parallel/messages.h"
 #include "parallel/state_rows.h"
 
 namespace deltarelay::parallel {
@@ -42,17 +43,17 @@ DeltaRuleProblem without(DeltaRuleProblem problem, TensorView DeltaRuleProblem::
 
 class Executor {
  public:
-  Executor(const Schedule& schedule, const Plan& plan, const DeltaRuleProblem& problem, const PassInputs& inputs,
+  Executor(const Placement& placement, const Plan& plan, const DeltaRuleProblem& problem, const PassInputs& inputs,
            Launcher& launcher)
-      : schedule_(schedule),
-        shard_(schedule.shard()),
+      : placement_(placement),
+        shard_(placement.shard()),
         plan_(plan),
         problem_(problem),
         inputs_(inputs),
         launcher_(launcher),
         scratch_(launcher.take(DType::float32, {floats_in(plan.scratch, problem)})),
         saved_(TensorView::contiguous(inputs.saved.data, DType::float32, problem.k.device,
-                                      {floats_in(schedule.plans.saved, problem)})) {}
+                                      {floats_in(placement.plans.saved, problem)})) {}
 
   void run_plan() {
     summarize_together();
@@ -67,7 +68,7 @@ class Executor {
 
   [[nodiscard]] Buffer kernels_saved() const {
     Arena arena(inputs_.saved);
-    arena.take_buffer(saved_slot_bytes(schedule_, problem_));
+    arena.take_buffer(saved_slot_bytes(placement_, problem_));
     return arena.rest();
   }
 
@@ -196,13 +197,13 @@ class Executor {
   }
 
   void run(const AllGather& step) {
-    all_gather(schedule_, as_bytes(floats(step.gathered)), as_bytes(floats(step.contribution)), launcher_);
+    all_gather(placement_, as_bytes(floats(step.gathered)), as_bytes(floats(step.contribution)), launcher_);
   }
 
   void run(const Exchange& step) {
     if (step.overlapped_steps == 0)
-      return exchange(schedule_, messages(step.sends), messages(step.receives), launcher_);
-    finish_ = start_exchange(schedule_, messages(step.sends), messages(step.receives), launcher_);
+      return exchange(placement_, messages(step.sends), messages(step.receives), launcher_);
+    finish_ = start_exchange(placement_, messages(step.sends), messages(step.receives), launcher_);
     steps_until_finish_ = step.overlapped_steps;
   }
 
@@ -258,7 +259,7 @@ class Executor {
     return launcher_.take(DType::float32, {rows, problem_.value_heads, problem_.key_dim, problem_.key_dim});
   }
 
-  const Schedule& schedule_;
+  const Placement& placement_;
   const Shard& shard_;
   const Plan& plan_;
   const DeltaRuleProblem& problem_;
@@ -274,15 +275,15 @@ class Executor {
 
 }  // namespace
 
-std::size_t saved_slot_bytes(const Schedule& schedule, const DeltaRuleProblem& problem) {
+std::size_t saved_slot_bytes(const Placement& placement, const DeltaRuleProblem& problem) {
   Arena counter;
-  counter.take<float>(floats_in(schedule.plans.saved, problem));
+  counter.take<float>(floats_in(placement.plans.saved, problem));
   return counter.bytes();
 }
 
-void execute(const Schedule& schedule, const DeltaRuleForwardParams& params, Launcher& launcher) {
-  const Plan& plan = schedule.plans.forward;
-  Executor executor(schedule, plan, params.problem,
+void execute(const Placement& placement, const DeltaRuleForwardParams& params, Launcher& launcher) {
+  const Plan& plan = placement.plans.forward;
+  Executor executor(placement, plan, params.problem,
                     {.boundary_states = params.initial_state.rows, .saved = params.saved}, launcher);
   executor.run_plan();
 
@@ -293,10 +294,10 @@ void execute(const Schedule& schedule, const DeltaRuleForwardParams& params, Lau
   executor.run_kernels(local, &DeltaRuleForwardParams::final_state, &Piece::closes);
 }
 
-void execute(const Schedule& schedule, const DeltaRuleBackwardParams& params, Launcher& launcher) {
-  const Plan& plan = schedule.plans.backward;
+void execute(const Placement& placement, const DeltaRuleBackwardParams& params, Launcher& launcher) {
+  const Plan& plan = placement.plans.backward;
   Executor executor(
-      schedule, plan, params.problem,
+      placement, plan, params.problem,
       {.boundary_states = params.grad_final_state.rows, .grad_output = params.grad_output, .saved = params.saved},
       launcher);
   executor.run_plan();
@@ -304,7 +305,7 @@ void execute(const Schedule& schedule, const DeltaRuleBackwardParams& params, La
   DeltaRuleBackwardParams local = params;
   local.saved = executor.kernels_saved();
   local.range_summaries = executor.range_summaries();
-  local.initial_state = executor.starting_rows(params.initial_state.rows, &Piece::opens, schedule.plans.saved_entries);
+  local.initial_state = executor.starting_rows(params.initial_state.rows, &Piece::opens, placement.plans.saved_entries);
   local.grad_final_state = executor.starting_rows(params.grad_final_state.rows, &Piece::closes, plan.entries);
   executor.run_kernels(local, &DeltaRuleBackwardParams::grad_initial_state, &Piece::opens);
 }

@@ -6,6 +6,7 @@
 
 #include "core/arena.h"
 #include "parallel/delta_rule/executor.h"
+#include "parallel/messages.h"
 #include "parallel/state_rows.h"
 
 namespace deltarelay::parallel {
@@ -26,8 +27,8 @@ TensorView traded_like(const TensorView& tokens, const HeadSplit& split) {
 }
 
 /// The problem after the trade, with its token inputs in `arena`.
-DeltaRuleProblem traded_problem(const Schedule& schedule, DeltaRuleProblem problem, Arena& arena) {
-  const HeadSplit& split = *schedule.head_split;
+DeltaRuleProblem traded_problem(const Placement& placement, DeltaRuleProblem problem, Arena& arena) {
+  const HeadSplit& split = *placement.head_split;
   const Shard& shard = split.across_groups.shard();
   problem.tokens = shard.tokens();
   problem.documents = std::ssize(shard.pieces);
@@ -37,7 +38,7 @@ DeltaRuleProblem traded_problem(const Schedule& schedule, DeltaRuleProblem probl
     problem.*input = Launcher::take_like(traded_like(problem.*input, split), arena);
   }
   for (TensorView* view : {&problem.a_log, &problem.dt_bias}) {
-    *view = heads_of(*view, 0, schedule.rank % split.degree, split.degree);
+    *view = heads_of(*view, 0, placement.rank % split.degree, split.degree);
   }
   problem.cu_seqlens = shard.is_one_document()
                            ? TensorView{}
@@ -51,16 +52,16 @@ class Trade {
  public:
   enum Way : std::uint8_t { inwards, outwards };
 
-  Trade(const Schedule& schedule, Way way, Launcher& launcher)
-      : schedule_(schedule),
-        split_(*schedule.head_split),
-        member_(schedule.rank % split_.degree),
-        first_rank_(schedule.rank - member_),
+  Trade(const Placement& placement, Way way, Launcher& launcher)
+      : placement_(placement),
+        split_(*placement.head_split),
+        member_(placement.rank % split_.degree),
+        first_rank_(placement.rank - member_),
         way_(way),
         launcher_(launcher) {}
 
   void tokens(const TensorView& outer, const TensorView& inner) {
-    const std::int64_t used = schedule_.shard().document_tokens();
+    const std::int64_t used = placement_.shard().document_tokens();
     if (way_ == outwards) launcher_.zero(outer.slice(1, used, outer.shape[1]));
     add(outer, inner, 1, {{0, used}}, split_.moves);
   }
@@ -68,11 +69,11 @@ class Trade {
   /// A row belongs to the rank whose piece has `flag` set.
   void states(const TensorView& outer, const TensorView& inner, bool Piece::*flag) {
     if (!outer.present()) return;
-    if (way_ == outwards) zero_other_rows(row_runs(schedule_.shard(), flag), outer, launcher_);
+    if (way_ == outwards) zero_other_rows(row_runs(placement_.shard(), flag), outer, launcher_);
     std::vector<Range> own;
     std::vector<std::vector<Move>> moves(split_.degree);
     for (int member = 0; member < split_.degree; ++member) {
-      for (const RowRun& run : row_runs(schedule_.layout.shards[first_rank_ + member], flag)) {
+      for (const RowRun& run : row_runs(placement_.layout.shards[first_rank_ + member], flag)) {
         moves[member].push_back({run.documents, run.documents.begin});
         if (member == member_) own.push_back(run.documents);
       }
@@ -83,7 +84,7 @@ class Trade {
   /// Sends what has been collected. It travels while the next tensors are packed, and is unpacked while those travel.
   void send() {
     if (finish_) finish_();
-    finish_ = start_exchange(schedule_, std::exchange(sends_, {}), std::exchange(receives_, {}), launcher_);
+    finish_ = start_exchange(placement_, std::exchange(sends_, {}), std::exchange(receives_, {}), launcher_);
     unpack(std::exchange(travelling_, std::exchange(unpacking_, {})));
   }
 
@@ -134,7 +135,7 @@ class Trade {
     }
   }
 
-  const Schedule& schedule_;
+  const Placement& placement_;
   const HeadSplit& split_;
   int member_;
   int first_rank_;
@@ -149,16 +150,16 @@ class Trade {
 
 /// Points the parameters at the traded inputs, which lie at the start of the saved memory if there is any.
 template <class Params>
-void place_inputs(const Schedule& schedule, Params& params, Launcher& launcher) {
+void place_inputs(const Placement& placement, Params& params, Launcher& launcher) {
   if (params.saved.data == nullptr) {
-    params.problem = traded_problem(schedule, params.problem, launcher.arena());
+    params.problem = traded_problem(placement, params.problem, launcher.arena());
   } else {
     Arena saved(params.saved);
-    params.problem = traded_problem(schedule, params.problem, saved);
+    params.problem = traded_problem(placement, params.problem, saved);
     params.saved = saved.rest();
   }
   if (params.problem.cu_seqlens.present()) {
-    params.problem.cu_seqlens = launcher.upload(schedule.head_split->across_groups.shard().boundaries());
+    params.problem.cu_seqlens = launcher.upload(placement.head_split->across_groups.shard().boundaries());
   }
 }
 
@@ -169,22 +170,22 @@ StateRows take_states(const StateRows& outer, int degree, Launcher& launcher) {
 
 }  // namespace
 
-std::size_t saved_bytes_with_split_heads(const Schedule& schedule, const DeltaRuleProblem& problem,
+std::size_t saved_bytes_with_split_heads(const Placement& placement, const DeltaRuleProblem& problem,
                                          const DeltaRuleKernels& kernels) {
   Arena inputs;
-  const DeltaRuleProblem traded = traded_problem(schedule, problem, inputs);
-  return inputs.bytes() + saved_slot_bytes(schedule.head_split->across_groups, traded) + kernels.saved_bytes(traded);
+  const DeltaRuleProblem traded = traded_problem(placement, problem, inputs);
+  return inputs.bytes() + saved_slot_bytes(placement.head_split->across_groups, traded) + kernels.saved_bytes(traded);
 }
 
-void execute_with_split_heads(const Schedule& schedule, const DeltaRuleForwardParams& params, Launcher& launcher) {
-  const HeadSplit& split = *schedule.head_split;
+void execute_with_split_heads(const Placement& placement, const DeltaRuleForwardParams& params, Launcher& launcher) {
+  const HeadSplit& split = *placement.head_split;
   DeltaRuleForwardParams inner = params;
-  place_inputs(schedule, inner, launcher);
+  place_inputs(placement, inner, launcher);
   inner.output = launcher.take_like(inner.problem.v);
   inner.initial_state = take_states(params.initial_state, split.degree, launcher);
   inner.final_state = take_states(params.final_state, split.degree, launcher);
 
-  Trade inputs(schedule, Trade::inwards, launcher);
+  Trade inputs(placement, Trade::inwards, launcher);
   for (const auto input : kTokenInputs) {
     inputs.tokens(params.problem.*input, inner.problem.*input);
     if (input == &DeltaRuleProblem::k) inputs.send();
@@ -194,19 +195,19 @@ void execute_with_split_heads(const Schedule& schedule, const DeltaRuleForwardPa
 
   execute(split.across_groups, inner, launcher);
 
-  Trade results(schedule, Trade::outwards, launcher);
+  Trade results(placement, Trade::outwards, launcher);
   results.tokens(params.output, inner.output);
   results.states(params.final_state.rows, inner.final_state.rows, &Piece::closes);
   results.run();
 }
 
-void execute_with_split_heads(const Schedule& schedule, const DeltaRuleBackwardParams& params, Launcher& launcher) {
+void execute_with_split_heads(const Placement& placement, const DeltaRuleBackwardParams& params, Launcher& launcher) {
   using Params = DeltaRuleBackwardParams;
   static constexpr std::array kGradients{&Params::grad_q, &Params::grad_k, &Params::grad_v, &Params::grad_g,
                                          &Params::grad_beta};
-  const HeadSplit& split = *schedule.head_split;
+  const HeadSplit& split = *placement.head_split;
   Params inner = params;
-  place_inputs(schedule, inner, launcher);
+  place_inputs(placement, inner, launcher);
   inner.grad_output = launcher.take_like(inner.problem.v);
   for (const auto gradient : kGradients) inner.*gradient = launcher.take_like(traded_like(params.*gradient, split));
   for (const auto states : {&Params::initial_state, &Params::grad_final_state, &Params::grad_initial_state}) {
@@ -214,10 +215,10 @@ void execute_with_split_heads(const Schedule& schedule, const DeltaRuleBackwardP
   }
   for (const auto gradient : {&Params::grad_a_log, &Params::grad_dt_bias}) {
     launcher.zero(params.*gradient);
-    inner.*gradient = heads_of(params.*gradient, 0, schedule.rank % split.degree, split.degree);
+    inner.*gradient = heads_of(params.*gradient, 0, placement.rank % split.degree, split.degree);
   }
 
-  Trade inputs(schedule, Trade::inwards, launcher);
+  Trade inputs(placement, Trade::inwards, launcher);
   inputs.tokens(params.grad_output, inner.grad_output);
   inputs.states(params.initial_state.rows, inner.initial_state.rows, &Piece::opens);
   inputs.states(params.grad_final_state.rows, inner.grad_final_state.rows, &Piece::closes);
@@ -225,7 +226,7 @@ void execute_with_split_heads(const Schedule& schedule, const DeltaRuleBackwardP
 
   execute(split.across_groups, inner, launcher);
 
-  Trade results(schedule, Trade::outwards, launcher);
+  Trade results(placement, Trade::outwards, launcher);
   for (const auto gradient : kGradients) {
     results.tokens(params.*gradient, inner.*gradient);
     if (gradient == &Params::grad_k) results.send();

@@ -5,16 +5,16 @@
 
 #include "interface/delta_rule_params.h"
 #include "launch/launcher.h"
-#include "parallel/schedule.h"
+#include "parallel/placement.h"
 
 namespace deltarelay::parallel {
 
 /// A forward keeps its traded inputs, so that the backward need not send them again.
-std::size_t saved_bytes_with_split_heads(const Schedule& schedule, const DeltaRuleProblem& problem,
+std::size_t saved_bytes_with_split_heads(const Placement& placement, const DeltaRuleProblem& problem,
                                          const DeltaRuleKernels& kernels);
 
-// As `execute`, for a schedule with a `head_split`.
-void execute_with_split_heads(const Schedule& schedule, const DeltaRuleForwardParams& params, Launcher& launcher);
-void execute_with_split_heads(const Schedule& schedule, const DeltaRuleBackwardParams& params, Launcher& launcher);
+// As `execute`, for a placement with a `head_split`.
+void execute_with_split_heads(const Placement& placement, const DeltaRuleForwardParams& params, Launcher& launcher);
+void execute_with_split_heads(const Placement& placement, const DeltaRuleBackwardParams& params, Launcher& launcher);
 
 }  // namespace deltarelay::parallel

@@ -29,7 +29,7 @@ struct SingleRank final : Communicator {
 };
 
 /// Three documents of ten tokens, each cut into equal pieces.
-Schedule schedule_with(std::int64_t pieces_per_document) {
+Placement placement_with(std::int64_t pieces_per_document) {
   Layout layout{.documents = kDocuments, .tokens = kTokens, .shards = {{.ranges = {{0, kTokens}}}}};
   std::vector<Piece>& pieces = layout.shards[0].pieces;
   const std::int64_t length = kTokens / kDocuments / pieces_per_document;
@@ -46,15 +46,15 @@ Schedule schedule_with(std::int64_t pieces_per_document) {
 }
 
 template <class Params>
-void launch(const Schedule& schedule, const Params& params, Memory& memory) {
+void launch(const Placement& placement, const Params& params, Memory& memory) {
   const Checker check("test");
   const Argument model{"k", params.problem.k};
-  const auto steps = [&](Launcher& launcher) { execute(schedule, params, launcher); };
+  const auto steps = [&](Launcher& launcher) { execute(placement, params, launcher); };
   Launcher::launch(check, model, {memory.buffer(Launcher::workspace_bytes(check, model, 0, steps))}, steps);
 }
 
 /// The output, the final state and some gradients, one after another.
-std::vector<float> results_of(const Schedule& schedule) {
+std::vector<float> results_of(const Placement& placement) {
   Memory memory;
   std::mt19937 generator(1);
   const auto random = [&](std::initializer_list<std::int64_t> shape, float low, float high) {
@@ -66,7 +66,7 @@ std::vector<float> results_of(const Schedule& schedule) {
   const auto tokens = [&] { return random({1, kTokens, 1, kSize}, -0.5, 0.5); };
   const auto states = [&] { return StateRows{random({kDocuments, 1, kSize, kSize}, -1, 1)}; };
 
-  std::vector<std::int64_t> boundaries = schedule.shard().boundaries();
+  std::vector<std::int64_t> boundaries = placement.shard().boundaries();
   const DeltaRuleProblem problem{
       .decay_per_channel = true,
       .batch = 1,
@@ -88,7 +88,7 @@ std::vector<float> results_of(const Schedule& schedule) {
                                        .output = tokens(),
                                        .final_state = states(),
                                        .save_for_backward = true,
-                                       .saved = memory.buffer(saved_slot_bytes(schedule, problem) + kernel_bytes)};
+                                       .saved = memory.buffer(saved_slot_bytes(placement, problem) + kernel_bytes)};
   const DeltaRuleBackwardParams backward{.problem = problem,
                                          .initial_state = forward.initial_state,
                                          .saved = forward.saved,
@@ -100,8 +100,8 @@ std::vector<float> results_of(const Schedule& schedule) {
                                          .grad_g = tokens(),
                                          .grad_beta = memory.tensor({1, kTokens, 1}),
                                          .grad_initial_state = states()};
-  launch(schedule, forward, memory);
-  launch(schedule, backward, memory);
+  launch(placement, forward, memory);
+  launch(placement, backward, memory);
 
   std::vector<float> results;
   for (const TensorView& view :
@@ -112,9 +112,9 @@ std::vector<float> results_of(const Schedule& schedule) {
 }
 
 TEST(Executor, SeveralPiecesOfADocumentOnOneRankEqualTheWholeDocument) {
-  const std::vector<float> want = results_of(schedule_with(1));
-  expect_near(results_of(schedule_with(2)), want);
-  expect_near(results_of(schedule_with(5)), want);
+  const std::vector<float> want = results_of(placement_with(1));
+  expect_near(results_of(placement_with(2)), want);
+  expect_near(results_of(placement_with(5)), want);
 }
 
 }  // namespace

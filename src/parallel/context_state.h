@@ -1,0 +1,40 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <utility>
+
+#include "deltarelay/context.h"
+#include "parallel/placement.h"
+#include "plan/attention/attention_plan.h"
+
+namespace deltarelay::parallel {
+
+/// What a context holds: a placement for one row of tokens, and for each size of dense batch that has been used.
+/// Attention's plans are likewise made at the first use of each band.
+class ContextState {
+ public:
+  ContextState(std::shared_ptr<Communicator> communicator, Layout layout, const Strategy& strategy);
+
+  static const ContextState& of(const Context& context) { return *context.state_; }
+
+  [[nodiscard]] const Placement& row() const { return row_; }
+  /// The rows of a batch, back to back as one.
+  [[nodiscard]] const Placement& batch(std::int64_t rows) const;
+  [[nodiscard]] const AttentionPlan& attention(const AttentionWindow& window) const;
+  [[nodiscard]] int ulysses_degree() const { return strategy_.ulysses_degree; }
+
+  mutable std::atomic<std::int64_t> compared_calls = 0;  ///< See ops/comparison.h.
+
+ private:
+  Strategy strategy_;
+  Placement row_;
+  mutable std::mutex mutex_;
+  mutable std::map<std::int64_t, Placement> batches_;
+  mutable std::map<std::pair<std::int64_t, std::int64_t>, AttentionPlan> attention_plans_;
+};
+
+}  // namespace deltarelay::parallel
