@@ -25,32 +25,32 @@ target_include_directories(deltarelay_options INTERFACE include src)
 target_compile_options(deltarelay_options INTERFACE
   $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers>)
 
-# Each folder of src/ adds to this archive. Tests link it to reach the internals; users get the shared library.
+# Tests link this archive to reach the internals; users get the shared library. Both lists go by layer, the lowest first.
 add_library(deltarelay_internal STATIC
   src/core/checker.cpp
   src/core/tensor.cpp
   src/interface/attention_band.cpp
-  src/launch/backends.cpp
-  src/parallel/agreement.cpp
-  src/plan/attention/attention_balance.cpp
-  src/parallel/attention/attention_executor.cpp
-  src/plan/attention/attention_plan.cpp
-  src/plan/delta_rule/costs.cpp
-  src/parallel/delta_rule/executor.cpp
-  src/parallel/convolution/halo.cpp
-  src/plan/convolution/halo_plan.cpp
   src/plan/layout.cpp
   src/plan/layout_documents.cpp
-  src/parallel/options.cpp
+  src/plan/attention/attention_balance.cpp
+  src/plan/attention/attention_plan.cpp
+  src/plan/convolution/halo_plan.cpp
+  src/plan/delta_rule/costs.cpp
   src/plan/delta_rule/plan_allgather.cpp
   src/plan/delta_rule/plan_builder.cpp
   src/plan/delta_rule/plan_grouped.cpp
   src/plan/delta_rule/plan_recursive_doubling.cpp
   src/plan/delta_rule/planners.cpp
+  src/launch/backends.cpp
+  src/parallel/agreement.cpp
   src/parallel/context_state.cpp
   src/parallel/messages.cpp
+  src/parallel/options.cpp
   src/parallel/placement.cpp
+  src/parallel/attention/attention_executor.cpp
   src/parallel/attention/shipment.cpp
+  src/parallel/convolution/halo.cpp
+  src/parallel/delta_rule/executor.cpp
   src/parallel/delta_rule/ulysses.cpp)
 target_link_libraries(deltarelay_internal PUBLIC deltarelay_options)
 add_subdirectory(src/cpu)
@@ -58,11 +58,14 @@ add_subdirectory(src/cuda)
 
 find_package(Threads REQUIRED)
 add_library(deltarelay SHARED
+  src/launch/system.cpp
   src/comm/communicator.cpp
   src/comm/thread_communicator.cpp
+  src/parallel/forecast.cpp
   src/ops/attention.cpp
   src/ops/chunk_transitions.cpp
   src/ops/comparison.cpp
+  src/ops/context.cpp
   src/ops/convolution.cpp
   src/ops/delta_rule.cpp
   src/ops/delta_rule_checks.cpp
@@ -70,10 +73,7 @@ add_library(deltarelay SHARED
   src/ops/documents.cpp
   src/ops/gather.cpp
   src/ops/slots.cpp
-  src/launch/system.cpp
-  src/ops/values.cpp
-  src/ops/context.cpp
-  src/parallel/forecast.cpp)
+  src/ops/values.cpp)
 add_library(deltarelay::deltarelay ALIAS deltarelay)
 target_compile_features(deltarelay PUBLIC cxx_std_20)
 target_compile_definitions(deltarelay PRIVATE DELTARELAY_VERSION="${PROJECT_VERSION}")
