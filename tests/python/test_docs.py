@@ -1,8 +1,10 @@
-"""The manual's examples run as they stand, and its links lead somewhere."""
+"""The manual's examples run as they stand, and its links and paths lead somewhere."""
 
 import multiprocessing
 import os
 import re
+from fnmatch import fnmatch
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,22 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 RANKS = 2
+FOLDERS = (
+    ".ci",
+    "benchmarks",
+    "cmake",
+    "docs",
+    "examples",
+    "include",
+    "python",
+    "requirements",
+    "scripts",
+    "src",
+    "tests",
+)
+FROM_ROOT = re.compile(rf"(?<![\w./-])(?:{'|'.join(map(re.escape, FOLDERS))})/[\w./*-]*(?<!\.)")
+# In backticks, the end of a path will do: a source's name, or a folder with its slash.
+PARTIAL = re.compile(r"`<?(\w[\w./*-]*(?:/|\.(?:h|cpp|cuh|cu|pyi?|cmake|sh|toml)))>?`")
 
 
 def blocks(language):
@@ -75,3 +93,30 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), link
         assert not anchor or anchor in anchors(target), link
+
+
+@cache
+def tree():
+    paths = [*ROOT.iterdir(), *(path for folder in FOLDERS for path in (ROOT / folder).rglob("*"))]
+    return [f"/{path.relative_to(ROOT)}" for path in paths]
+
+
+def missing_paths(text):
+    """A program goes by its source's name without the suffix."""
+    patterns = {name: f"*/{name}" for name in PARTIAL.findall(text) if not name.startswith("build/")}
+    patterns |= {name: f"/{name}" for name in FROM_ROOT.findall(text)}
+    return {
+        name
+        for name, pattern in patterns.items()
+        if not any(fnmatch(path, pattern.rstrip("/") + suffix) for path in tree() for suffix in ("", ".cpp"))
+    }
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_paths_exist(page):
+    assert missing_paths(page.read_text()) == set()
+
+
+def test_a_stale_path_is_found():
+    text = "`src/core`, `arena.h`, `src/arena.h`, `ops/arena.h`, `gone/`. Run python tests/gone*.py or tests/python."
+    assert missing_paths(text) == {"src/arena.h", "ops/arena.h", "gone/", "tests/gone*.py"}
