@@ -215,7 +215,7 @@ class Attention {
 };
 
 template <class Call>
-std::size_t measure(const Call& call, int threads) {
+std::size_t measure_attention(const Call& call, int threads) {
   const Attention op(call.inputs);
   return Launcher::workspace_bytes(op.checker(), op.q(), threads, op.steps(call));
 }
@@ -256,8 +256,8 @@ void check_merge(const Checker& check, const AttentionMerge& call) {
 
 std::array<std::int64_t, 3> output_shape(const AttentionForward& call) { return Attention(call.inputs).output_shape(); }
 
-std::size_t workspace_bytes(const AttentionForward& call, int threads) { return measure(call, threads); }
-std::size_t workspace_bytes(const AttentionBackward& call, int threads) { return measure(call, threads); }
+std::size_t workspace_bytes(const AttentionForward& call, int threads) { return measure_attention(call, threads); }
+std::size_t workspace_bytes(const AttentionBackward& call, int threads) { return measure_attention(call, threads); }
 
 std::size_t workspace_bytes(const AttentionMerge& call, int /*threads*/) {
   check_merge(Checker("merge_attention"), call);

@@ -184,7 +184,7 @@ class Convolution {
 };
 
 template <class Call>
-std::size_t measure(const Call& call, int threads) {
+std::size_t measure_convolution(const Call& call, int threads) {
   const Convolution convolution(call.inputs);
   return Launcher::workspace_bytes(convolution.checker(), convolution.x(), threads, convolution.steps(call));
 }
@@ -222,8 +222,8 @@ std::array<std::int64_t, 3> state_shape(const ConvolutionForward& call) {
 
 std::size_t saved_bytes(const ConvolutionForward& call) { return Convolution(call.inputs).saved_bytes(); }
 
-std::size_t workspace_bytes(const ConvolutionForward& call, int threads) { return measure(call, threads); }
-std::size_t workspace_bytes(const ConvolutionBackward& call, int threads) { return measure(call, threads); }
+std::size_t workspace_bytes(const ConvolutionForward& call, int threads) { return measure_convolution(call, threads); }
+std::size_t workspace_bytes(const ConvolutionBackward& call, int threads) { return measure_convolution(call, threads); }
 std::size_t workspace_bytes(const ConvolutionUpdate& call, int threads) { return measure_pooled(call, threads); }
 std::size_t workspace_bytes(const ConvolutionPrefill& call, int threads) { return measure_pooled(call, threads); }
 

@@ -68,13 +68,13 @@ std::vector<std::int64_t> signature_of(const DeltaRuleBackward& call, const Chec
 }
 
 template <class Call>
-std::size_t measure(const Call& call, int threads) {
+std::size_t measure_delta_rule(const Call& call, int threads) {
   const CheckedInputs inputs(call);
   return Launcher::workspace_bytes(inputs.checker(), inputs.keys(), threads, steps_of(call, inputs));
 }
 
 template <class Call>
-void launch(const Call& call, const Execution& execution) {
+void launch_delta_rule(const Call& call, const Execution& execution) {
   const CheckedInputs inputs(call);
   Launcher::launch(inputs.checker(), inputs.keys(), execution, steps_of(call, inputs));
 }
@@ -82,7 +82,7 @@ void launch(const Call& call, const Execution& execution) {
 /// For a call that may have a context.
 template <class Call>
 void launch_together(const Call& call, const Execution& execution) {
-  if (call.inputs.context == nullptr) return launch(call, execution);
+  if (call.inputs.context == nullptr) return launch_delta_rule(call, execution);
   const CheckedInputs inputs(call);
   Launcher::launch(inputs.checker(), inputs.keys(), execution,
                    agreed(inputs.checker(), call.inputs.context, signature_of(call, inputs), steps_of(call, inputs)));
@@ -96,14 +96,14 @@ StateShape state_shape(const StateGradientSummary& call) { return CheckedInputs(
 
 std::size_t saved_bytes(const DeltaRuleForward& call) { return CheckedInputs(call).saved_bytes(); }
 
-std::size_t workspace_bytes(const DeltaRuleForward& call, int threads) { return measure(call, threads); }
-std::size_t workspace_bytes(const DeltaRuleBackward& call, int threads) { return measure(call, threads); }
-std::size_t workspace_bytes(const StateSummary& call, int threads) { return measure(call, threads); }
-std::size_t workspace_bytes(const StateGradientSummary& call, int threads) { return measure(call, threads); }
+std::size_t workspace_bytes(const DeltaRuleForward& call, int threads) { return measure_delta_rule(call, threads); }
+std::size_t workspace_bytes(const DeltaRuleBackward& call, int threads) { return measure_delta_rule(call, threads); }
+std::size_t workspace_bytes(const StateSummary& call, int threads) { return measure_delta_rule(call, threads); }
+std::size_t workspace_bytes(const StateGradientSummary& call, int threads) { return measure_delta_rule(call, threads); }
 
 void run(const DeltaRuleForward& call, const Execution& execution) { launch_together(call, execution); }
 void run(const DeltaRuleBackward& call, const Execution& execution) { launch_together(call, execution); }
-void run(const StateSummary& call, const Execution& execution) { launch(call, execution); }
-void run(const StateGradientSummary& call, const Execution& execution) { launch(call, execution); }
+void run(const StateSummary& call, const Execution& execution) { launch_delta_rule(call, execution); }
+void run(const StateGradientSummary& call, const Execution& execution) { launch_delta_rule(call, execution); }
 
 }  // namespace deltarelay

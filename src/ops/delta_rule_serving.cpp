@@ -102,13 +102,13 @@ class Serving {
 };
 
 template <class Call>
-std::size_t measure(const Call& call, int threads) {
+std::size_t measure_serving(const Call& call, int threads) {
   const Serving op(call);
   return Launcher::workspace_bytes(op.inputs().checker(), op.inputs().keys(), threads, op.steps(call));
 }
 
 template <class Call>
-void launch(const Call& call, const Execution& execution) {
+void launch_serving(const Call& call, const Execution& execution) {
   const Serving op(call);
   Launcher::launch(op.inputs().checker(), op.inputs().keys(), execution, op.steps(call));
 }
@@ -117,10 +117,10 @@ void launch(const Call& call, const Execution& execution) {
 
 StateShape state_shape(const DeltaRuleDecode& call) { return Serving(call).inputs().state_shape(); }
 
-std::size_t workspace_bytes(const DeltaRuleDecode& call, int threads) { return measure(call, threads); }
-std::size_t workspace_bytes(const DeltaRulePrefill& call, int threads) { return measure(call, threads); }
+std::size_t workspace_bytes(const DeltaRuleDecode& call, int threads) { return measure_serving(call, threads); }
+std::size_t workspace_bytes(const DeltaRulePrefill& call, int threads) { return measure_serving(call, threads); }
 
-void run(const DeltaRuleDecode& call, const Execution& execution) { launch(call, execution); }
-void run(const DeltaRulePrefill& call, const Execution& execution) { launch(call, execution); }
+void run(const DeltaRuleDecode& call, const Execution& execution) { launch_serving(call, execution); }
+void run(const DeltaRulePrefill& call, const Execution& execution) { launch_serving(call, execution); }
 
 }  // namespace deltarelay

@@ -55,9 +55,9 @@ AttentionBackwardParams params_of(AttentionBackwardParams params, const Attentio
 /// A round's keys and values on the worker, or their gradients.
 using Pair = std::array<TensorView, 2>;
 
-class Executor {
+class AttentionExecutor {
  public:
-  Executor(const ContextState& state, const AttentionProblem& problem, Launcher& launcher)
+  AttentionExecutor(const ContextState& state, const AttentionProblem& problem, Launcher& launcher)
       : placement_(state.row()),
         plan_(state.attention(problem.window)),
         problem_(problem),
@@ -274,11 +274,11 @@ class Executor {
 }  // namespace
 
 void execute(const ContextState& state, const AttentionForwardParams& params, Launcher& launcher) {
-  Executor(state, params.problem, launcher).run(params);
+  AttentionExecutor(state, params.problem, launcher).run(params);
 }
 
 void execute(const ContextState& state, const AttentionBackwardParams& params, Launcher& launcher) {
-  Executor(state, params.problem, launcher).run(params);
+  AttentionExecutor(state, params.problem, launcher).run(params);
 }
 
 }  // namespace deltarelay::parallel
