@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(kAffineThreads) affine_kernel(const __grid_con
   if (!matrix.present()) {
     sum = sum + operand;
   } else if (operand_matrix.present()) {
-    add_product(sum, matrix, operand, shared_memory<AffineMemory>());
+    sum = affine_map(matrix, operand, sum);
   }
   store_strip(matrix_of(arguments.result, index, head), column, sum);
 }

@@ -53,8 +53,9 @@ DELTARELAY_DEVICE Operand<float> operand_of(float4 top, float4 bottom) {
   return {{{top.x, top.y}, {bottom.x, bottom.y}, {top.z, top.w}, {bottom.z, bottom.w}}};
 }
 
-/// sum += matrix @ operand, for a square matrix. The whole block calls this.
-DELTARELAY_DEVICE void add_product(Block& sum, const Matrix& matrix, const Block& operand, AffineMemory& memory) {
+/// matrix @ operand + sum, for a square matrix. The whole block calls this. The fold's four uses share one copy.
+inline DELTARELAY_CALLED Block affine_map(Matrix matrix, Block operand, Block sum) {
+  auto& memory = shared_memory<AffineMemory>();
   Panel panel;
   panel.load(matrix, 0);
   __syncthreads();
@@ -75,6 +76,7 @@ DELTARELAY_DEVICE void add_product(Block& sum, const Matrix& matrix, const Block
       multiply_add(sum, operand_of(panel.quads[b][0], panel.quads[b][1]), operand_of(right(0), right(1)));
     }
   }
+  return sum;
 }
 
 }  // namespace deltarelay::cuda

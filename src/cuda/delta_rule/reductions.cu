@@ -46,7 +46,6 @@ DELTARELAY_DEVICE bool follow_chain(const Links& links, int link, bool of_transi
   const Summaries& summaries = arguments.summaries;
   const Flow flow = summaries.flow;
   const int ranges = problem.schedule.ranges;
-  auto& memory = shared_memory<AffineMemory>();
 
   int range = link % ranges;
   const Range own(problem.schedule, range);
@@ -66,7 +65,7 @@ DELTARELAY_DEVICE bool follow_chain(const Links& links, int link, bool of_transi
   const Matrix inflow = continues ? links.offset(range - step)
                                   : matrix_of(arguments.boundaries.document_inflow, piece.document, links.head);
   if (fade != Fade::whole && inflow.present() && !of_transition) {
-    add_product(carry, links.transition(link), load_strip(inflow, column), memory);
+    carry = affine_map(links.transition(link), load_strip(inflow, column), carry);
   }
 
   const Slots slots = slots_of(problem.schedule, piece.document);
@@ -83,9 +82,7 @@ DELTARELAY_DEVICE bool follow_chain(const Links& links, int link, bool of_transi
     const Fade before = fade;
     fade = links.fade(link);
     if (starts_chain(before, fade)) return true;
-    Block sum = of_transition ? Block{} : strip_of(link);
-    add_product(sum, links.transition(link), carry, memory);
-    carry = sum;
+    carry = affine_map(links.transition(link), carry, of_transition ? Block{} : strip_of(link));
   }
   store_strip(
       matrix_of(of_transition ? summaries.document_transition : summaries.document_offset, piece.document, links.head),
