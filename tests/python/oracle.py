@@ -132,7 +132,7 @@ def softmax_attention(
         maximum = torch.nn.functional.pad(scores.detach(), (0, 1), value=-math.inf).amax(-1)
         weights = (scores - maximum.nan_to_num(neginf=0.0)[..., None]).exp()
         total = weights.sum(-1)
-        outputs.append(torch.einsum("qhk,khd->qhd", weights / total.clamp_min(1.0)[..., None], v[k0:k1]))
+        outputs.append(torch.einsum("qhk,khd->qhd", weights / torch.where(total > 0, total, 1.0)[..., None], v[k0:k1]))
         maxima.append(maximum)
         sums.append(total)
     return torch.cat(outputs), torch.cat(maxima), torch.cat(sums)
