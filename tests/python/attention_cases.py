@@ -6,7 +6,8 @@ from itertools import accumulate
 import torch
 
 import oracle
-from cases import DTYPES, limit, on_every_kernel
+from cases import DTYPES, on_every_kernel
+from deltarelay._cli.error_limits import limit
 from deltarelay import varlen_attention
 
 

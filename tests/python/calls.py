@@ -10,6 +10,7 @@ import cases
 import convolution_cases
 import deltarelay
 import oracle
+from deltarelay._cli.error_limits import limit
 from pool_cases import DECODERS
 from ranks import BY_TOKEN
 
@@ -232,9 +233,9 @@ def assert_right(call, runs, want, margin=1, floors=None):
         cells = []
         for name, x in got.items():
             exact_inputs = call.values.dtype == torch.float32 or name.startswith("row")
-            limit = cases.limit(name, x.dtype if exact_inputs else call.values.dtype, call.regime)
+            allowed = margin * limit(name, x.dtype if exact_inputs else call.values.dtype, call.regime)
             error = _error(x, want[name], (floors or {}).get(name, 0))
-            cells.append(f"{name} {error:.1e}{'' if error <= margin * limit else '*'}")
+            cells.append(f"{name} {error:.1e}{'' if error <= allowed else '*'}")
         lines.append(f"{label}: {'  '.join(cells)}")
     if any("*" in line for line in lines):
         raise AssertionError("\n".join(["relative errors", *lines]))

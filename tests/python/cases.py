@@ -10,6 +10,7 @@ import torch
 import deltarelay
 import oracle
 from deltarelay import _native
+from deltarelay._cli.error_limits import limit
 from deltarelay._cli.workloads import Shape, make_inputs
 
 OPS = {"gdn": deltarelay.chunk_gated_delta_rule, "kda": deltarelay.chunk_kda}
@@ -145,22 +146,6 @@ def in_float32(case):
     inputs = {name: tensor.float() for name, tensor in case.inputs.items()}
     options = case.options | {"allow_fade": False}
     return actual(replace(case, inputs=inputs, grad_output=case.grad_output.float(), options=options))
-
-
-def limit(name, dtype, regime):
-    """The largest relative error that the project allows."""
-    if dtype == torch.float32:
-        return 2e-5
-    forward, gradient, gate_gradient = {
-        "typical": (5e-3, 8e-3, 8e-3),
-        "steep": (5e-3, 8e-3, 8e-3),
-        "persistent": (7e-3, 1e-2, 2e-2),
-        "mixed": (7e-3, 1e-2, 2e-2),
-        "repeated": (3e-2, 7e-2, 7e-2),
-    }[regime]
-    if name in ("dg", "dA_log", "ddt_bias"):
-        return gate_gradient
-    return gradient if name.startswith("d") else forward
 
 
 def assert_within_limits(case, runs, want):

@@ -7,7 +7,8 @@ import torch
 
 import deltarelay
 import oracle
-from cases import DTYPES, limit
+from cases import DTYPES
+from deltarelay._cli.error_limits import limit
 
 
 @dataclass

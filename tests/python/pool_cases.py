@@ -10,6 +10,7 @@ import cases
 import convolution_cases
 import deltarelay
 import oracle
+from deltarelay._cli.error_limits import limit
 
 DECODERS = {"gdn": deltarelay.fused_recurrent_gated_delta_rule, "kda": deltarelay.fused_recurrent_kda}
 KINDS = ["gdn", "kda", "convolution"]
@@ -109,11 +110,11 @@ def actual(case, phase, op=None):
 
 def check(case, phase):
     want_output, want_memory, written = expected(case)
-    limit = cases.limit("output", case.dtype, "persistent")
+    allowed = limit("output", case.dtype, "persistent")
     kept = [row for row in range(len(want_memory)) if row not in written]
     for label, (output, memory) in cases.on_every_kernel(case.memory.device, lambda: actual(case, phase)).items():
         errors = {f"slot {row // 2}": oracle.relative_error(memory[row], want_memory[row]) for row in written}
         errors["output"] = oracle.relative_error(output, want_output)
-        assert max(errors.values()) <= limit, f"{label}: {errors}"
+        assert max(errors.values()) <= allowed, f"{label}: {errors}"
         assert not output.cpu()[want_output.flatten(1).eq(0).all(1)].any(), f"{label}: padding is not zero"
         torch.testing.assert_close(memory[kept], case.memory[kept], rtol=0, atol=0, equal_nan=True)

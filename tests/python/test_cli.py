@@ -9,6 +9,7 @@ import torch
 
 import deltarelay
 import oracle
+from deltarelay._cli.error_limits import FLOAT32
 from deltarelay._cli.bench import attention, command, convolution, decoding, implementations
 from deltarelay._cli.main import main
 from deltarelay._cli.workloads import Shape, make_inputs
@@ -103,7 +104,7 @@ def test_the_transformers_peer_computes_the_same_thing(rule):
     shape = Shape(rule, (70, 30), 1, 2)
     inputs = [tensor.float() for tensor in make_inputs(shape, key_dim=16, value_dim=16)]
     theirs, ours = implementations.transformers(shape)(*inputs), implementations.ours(shape, "cpu")(*inputs)
-    assert oracle.relative_error(theirs, ours) < 2e-5
+    assert oracle.relative_error(theirs, ours) < FLOAT32
 
 
 @pytest.fixture
@@ -140,7 +141,7 @@ def test_the_cudnn_peer_computes_the_same_thing(rule, gradients, cudnn):
         output = prepare(shape, "cpu")(*inputs)
         results.append([output, *(torch.autograd.grad(output.square().sum(), inputs) if gradients else ())])
     for theirs, ours in zip(*results, strict=True):
-        assert oracle.relative_error(theirs, ours) < 2e-5
+        assert oracle.relative_error(theirs, ours) < FLOAT32
 
 
 def test_bench_saves_each_row_and_keeps_the_forward_of_a_refused_backward(cudnn, tmp_path):

@@ -13,6 +13,7 @@ import cases
 import convolution_cases
 import deltarelay
 import oracle
+from deltarelay._cli.error_limits import FLOAT32
 import pool_cases
 from deltarelay import _native
 from deltarelay._context import context_over
@@ -50,7 +51,7 @@ def with_gradients(function, inputs, *others):
     return *results, *torch.autograd.grad(sum(x.float().square().sum() for x in results), leaves)
 
 
-def assert_near(got, want, limit=2e-5):
+def assert_near(got, want, limit=FLOAT32):
     errors = [oracle.relative_error(*pair) for pair in zip(got, want, strict=True)]
     assert max(errors) <= limit, errors
 

@@ -7,6 +7,7 @@ import cases
 import convolution_cases
 import deltarelay
 import oracle
+from deltarelay._cli.error_limits import FLOAT32
 from cases import assert_same_bits, assert_within_limits, fuse_beta, fuse_gate, fuse_norm, make_case, on_every_kernel
 from pool_cases import DECODERS
 
@@ -74,7 +75,7 @@ def test_the_gates_of_gdn_are_optional(device):
         (op(q, k, v, g, gk, None, beta), (gk + g[..., None], beta)),
     ):
         assert got[1] is None
-        assert oracle.relative_error(got[0], oracle.delta_rule(q, k, v, decay, strength)[0]) < 2e-5
+        assert oracle.relative_error(got[0], oracle.delta_rule(q, k, v, decay, strength)[0]) < FLOAT32
     for arguments, message in (
         ({"gv": v}, "gv must be None"),
         ({"g": g[:, :1], "gk": gk}, r"g must have shape \[B, T, HV\] = \[1, 6, "),

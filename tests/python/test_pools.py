@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import oracle
+from deltarelay._cli.error_limits import FLOAT32
 from cases import on_every_kernel
 from pool_cases import KINDS, actual, check, make_case
 
@@ -94,7 +95,7 @@ def test_a_request_from_prefill_through_rejected_drafts(device, kind):
     for drafts, now_accepted in (([70, 71, 3], 2), ([72, 9, 8], 1), ([73, 74, 75], 3)):
         outputs.append(step("decode", drafts, state_indices=[4, 2, 6], num_accepted_tokens=accepted)[:now_accepted])
         accepted = now_accepted
-    assert oracle.relative_error(torch.cat(outputs), want) < 2e-5
+    assert oracle.relative_error(torch.cat(outputs), want) < FLOAT32
 
 
 @every_kind

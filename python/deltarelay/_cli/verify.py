@@ -21,12 +21,14 @@ from .._attention import varlen_attention
 from .._context import Context, build_cp_context
 from .._convolution import causal_conv1d
 from .._delta_rule.training import chunk_gated_delta_rule, chunk_kda
+from .error_limits import limit
 from .options import ATTENTION_METHODS, chosen_device, lengths, methods, positive, table
 from .workloads import Rule, Shape, make_inputs
 
 Results = dict[str, Tensor]
 
 _HEADER = ("op", "layout", "method", "worst result", "error", "worst gradient", "error", "ms", "")
+_REGIME = "persistent"
 _RESULTS = ("output", "final_state", "row_max", "row_sum")
 _BY_TOKEN = ("output", "row_max", "row_sum", "q", "k", "v", "g", "beta", "x")
 
@@ -91,7 +93,7 @@ def _problems(arguments: argparse.Namespace, documents: list[int], device: torch
     rules: dict[Rule, Callable[..., Any]] = {"gdn": chunk_gated_delta_rule, "kda": chunk_kda}
     for rule, op in rules.items():
         shape = Shape(rule, tuple(documents), heads, heads)
-        tensors = make_inputs(shape, "persistent", key_dim=size, value_dim=size, dtype=dtype)
+        tensors = make_inputs(shape, _REGIME, key_dim=size, value_dim=size, dtype=dtype)
         inputs = {name: tensor.to(device) for name, tensor in zip(("q", "k", "v", "g", "beta"), tensors, strict=True)}
         inputs["initial_state"], grad_final_state = random(2, len(documents), heads, size, size)
         problems[str(rule)] = Problem(
@@ -143,10 +145,8 @@ def _errors(got: Results, want: Results, context: Context) -> dict[str, float]:
 
 
 def _limit(op: str, name: str, dtype: str) -> float:
-    if dtype == "float32":
-        return 2e-5
-    result, gradient = (5e-3, 8e-3) if op in ("convolution", "attention") else (7e-3, 2e-2 if name == "g" else 1e-2)
-    return result if name in _RESULTS else gradient
+    regime = "typical" if op in ("convolution", "attention") else _REGIME
+    return limit(name if name in _RESULTS else f"d{name}", getattr(torch, dtype), regime)
 
 
 def _milliseconds(call: Callable[[], object], device: torch.device) -> float:

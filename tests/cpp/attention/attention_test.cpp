@@ -5,6 +5,7 @@
 
 #include "cpu/attention/kernels.h"
 #include "scene.h"
+#include "support/error_limits.h"
 #include "support/errors.h"
 
 #ifdef DELTARELAY_EMULATED
@@ -27,8 +28,9 @@ struct Subject {
 };
 
 double limit_of(const std::string& name, DType dtype) {
-  if (dtype == DType::float32 || name.starts_with("row")) return 2e-5;
-  return name == "output" ? 5e-3 : 8e-3;
+  if (dtype == DType::float32 || name.starts_with("row")) return kFloat32Limit;
+  const Limits limits = sixteen_bit_limits(Regime::typical);
+  return name == "output" ? limits.result : limits.gradient;
 }
 
 /// A failure shows the error of every result.

@@ -6,10 +6,10 @@
 #include <limits>
 #include <sstream>
 
+#include "support/error_limits.h"
+
 namespace deltarelay::testing {
 namespace {
-
-constexpr double kFloat32Limit = 2e-5;
 
 DType result_type(const Case& test, const std::string& name) {
   if (name == "output" || name == "grad_q" || name == "grad_k" || name == "grad_v") return test.dtype;
@@ -20,12 +20,9 @@ DType result_type(const Case& test, const std::string& name) {
 }
 
 double sixteen_bit_limit(Regime regime, const std::string& name) {
-  const bool gradient = name.starts_with("grad_") || name == "summary_gradient";
-  const bool of_gate = name == "grad_g" || name == "grad_a_log" || name == "grad_dt_bias";
-  if (regime == Regime::repeated) return gradient ? 7e-2 : 3e-2;
-  if (regime == Regime::typical || regime == Regime::steep) return gradient ? 8e-3 : 5e-3;
-  if (of_gate) return 2e-2;
-  return gradient ? 1e-2 : 7e-3;
+  const Limits limits = sixteen_bit_limits(regime);
+  if (name == "grad_g" || name == "grad_a_log" || name == "grad_dt_bias") return limits.gate_gradient;
+  return name.starts_with("grad_") || name == "summary_gradient" ? limits.gradient : limits.result;
 }
 
 }  // namespace
