@@ -60,7 +60,7 @@ def calls(draw, device, op, documents=(1, 4), head_multiple=1, padded=True, stat
     elif mixer == "convolution":
         others["width"] = draw(st.integers(1, 4) | st.integers(5, 20))
     else:
-        others["regime"] = draw(st.sampled_from(["persistent", "mixed", "typical", "steep"]))
+        others["regime"] = draw(st.sampled_from(["persistent", "mixed", "typical", "steep", "aligned"]))
         if phase in ("training", "decoding", "prefill"):
             others["changes"] = draw(fusions(sizes[0], states))
         if phase in ("training", "prefill", "summaries"):

@@ -23,6 +23,7 @@ SIXTEEN_BIT = {
     "steep": Limits(5e-3, 8e-3, 8e-3),
     "persistent": Limits(7e-3, 1e-2, 2e-2),
     "mixed": Limits(7e-3, 1e-2, 2e-2),
+    "aligned": Limits(1e-2, 2e-2, 2e-2),
     "repeated": Limits(3e-2, 7e-2, 7e-2),
 }
 

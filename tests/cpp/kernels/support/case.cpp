@@ -45,6 +45,10 @@ void set_lengths(Values& rows, const Case& test, Random& random) {
   }
 }
 
+void shift(Values& values, double offset) {
+  for (double& value : values) value += offset;
+}
+
 Values make_keys(const Case& test, Random& random) {
   constexpr std::int64_t kSubspace = 16;
   constexpr std::int64_t kRun = 48;
@@ -67,6 +71,7 @@ Values make_keys(const Case& test, Random& random) {
       keys[index] = distinct[index / width / kRun * width + index % width] + 0.02 * random.normal();
     }
   }
+  if (test.regime == Regime::aligned) shift(keys, -5);
   set_lengths(keys, test, random);
   return keys;
 }
@@ -132,7 +137,7 @@ std::vector<std::int64_t> Case::boundaries() const {
 float Case::query_scale() const { return scale.value_or(1 / std::sqrt(static_cast<float>(key_dim))); }
 
 std::ostream& operator<<(std::ostream& stream, const Case& test) {
-  constexpr std::array kRegimeNames = {"typical", "mixed", "persistent", "steep", "repeated"};
+  constexpr std::array kRegimeNames = {"typical", "mixed", "persistent", "steep", "repeated", "aligned"};
   constexpr std::array kTypeNames = {"float32", "bfloat16", "float16"};
   constexpr std::array kLayoutNames = {"contiguous", "row_gaps", "unaligned", "transposed", "scattered"};
   constexpr std::array kGateNames = {"none", "softplus", "bounded"};
@@ -155,6 +160,7 @@ Inputs make_inputs(const Case& test) {
   const std::int64_t state_size = test.state_rows() * test.value_heads * test.key_dim * test.value_dim;
   Inputs inputs;
   inputs.q = random.normals(tokens * test.key_heads * test.key_dim);
+  if (test.regime == Regime::aligned) shift(inputs.q, 1);
   set_lengths(inputs.q, test, random);
   inputs.k = make_keys(test, random);
   inputs.v = random.normals(tokens * test.value_heads * test.value_dim);

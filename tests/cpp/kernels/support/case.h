@@ -21,11 +21,12 @@ enum class Regime : std::uint8_t {
   persistent,  ///< Almost no decay, keys in a 16-dimensional subspace: the incoming state never fades.
   steep,       ///< Log decay down to -30 in one token, beside tokens with none.
   repeated,    ///< Runs of 48 near-identical keys, beta near 1, little decay.
+  aligned,     ///< Typical, but all keys share one large component (cosine 0.96), and queries a smaller one.
 };
 
 inline constexpr std::array kRules = {Rule::gdn, Rule::kda};
-inline constexpr std::array kRegimes = {Regime::typical, Regime::mixed, Regime::persistent, Regime::steep,
-                                        Regime::repeated};
+inline constexpr std::array kRegimes = {Regime::typical, Regime::mixed,    Regime::persistent,
+                                        Regime::steep,   Regime::repeated, Regime::aligned};
 inline constexpr std::array kFloatTypes = {DType::float32, DType::bfloat16, DType::float16};
 
 /// One call of each kernel. The default regime is the one in which a lost or leaked state shows.

@@ -19,7 +19,7 @@ inline Limits sixteen_bit_limits(Regime regime) {
   static const std::map<Regime, Limits> limits{
       {Regime::typical, {5e-3, 8e-3, 8e-3}},    {Regime::steep, {5e-3, 8e-3, 8e-3}},
       {Regime::persistent, {7e-3, 1e-2, 2e-2}}, {Regime::mixed, {7e-3, 1e-2, 2e-2}},
-      {Regime::repeated, {3e-2, 7e-2, 7e-2}},
+      {Regime::aligned, {1e-2, 2e-2, 2e-2}},    {Regime::repeated, {3e-2, 7e-2, 7e-2}},
   };
   return limits.at(regime);
 }
