@@ -148,15 +148,18 @@ def in_float32(case):
     return actual(replace(case, inputs=inputs, grad_output=case.grad_output.float(), options=options))
 
 
-def assert_within_limits(case, runs, want):
-    """`runs` maps a label to named results. A failure shows every error of every run, with * on those too large."""
+def assert_within_limits(case, runs, want, bounds=None):
+    """`runs` maps a label to named results. A failure shows every error of every run, with * on those too large.
+
+    `bounds` replace the limits of the results that a known failure concerns.
+    """
     lines, failed = [], False
     for label, got in runs.items():
         assert got.keys() == want.keys()
         cells = []
         for name in want:
             error = oracle.relative_error(got[name], want[name])
-            within = error <= limit(name, case.inputs["k"].dtype, case.regime)
+            within = error <= (bounds or {}).get(name, limit(name, case.inputs["k"].dtype, case.regime))
             failed |= not within
             cells.append(f"{name} {error:.1e}{'' if within else '*'}")
         lines.append(f"{label}: {'  '.join(cells)}")

@@ -71,8 +71,7 @@ def calls(draw, device, op, documents=(1, 4), head_multiple=1, padded=True, stat
         options["scale"] = draw(st.sampled_from([None, 0.05, 0.2]))
     padding = draw(st.sampled_from([0, 3, 70])) if padded else 0
     call = make_call(device, op, lengths, heads, sizes, dtype, states, padding, **others)
-    # Few key channels act as the `persistent` regime's subspace does, and so does a fused gate's slow decay.
-    call = replace(call, options=call.options | options, regime="persistent" if "regime" in others else call.regime)
+    call = replace(call, options=call.options | options)
     return call.with_tensors(lambda name, x: x.to(draw(ANY_TYPE)) if name in ("g", "beta", "weight", "bias") else x)
 
 

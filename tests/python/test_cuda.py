@@ -9,10 +9,6 @@ from ranks import joined, split
 
 pytestmark = pytest.mark.gpu
 
-ROUNDED_STATE = pytest.mark.xfail(
-    reason="a large state that never fades is rounded to 16 bits, which costs dk and dbeta their limits", strict=True
-)
-
 
 @pytest.mark.parametrize("tokens", [64, 2048], ids=["one range", "several"])
 def test_a_graph_replays_with_new_boundaries(rule, tokens):
@@ -83,6 +79,14 @@ def test_long_ranges_whose_heads_fade_or_not(rule, ranks, tokens, slowed):
     assert_within_limits(case, {"fastest": got}, in_float32(case))
 
 
+def case_for_hopper(rule, tokens, regime, dtype, state_scale):
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs a Hopper GPU")
+    case = make_case("cuda", rule, [tokens], regime, heads=(4, 4), dtype=dtype)
+    case.inputs["initial_state"] *= state_scale
+    return case
+
+
 @pytest.mark.parametrize(
     ("tokens", "regime", "dtype", "state_scale"),
     [
@@ -91,15 +95,21 @@ def test_long_ranges_whose_heads_fade_or_not(rule, ranks, tokens, slowed):
         (32_768, "persistent", "fp16", 1),
         (32_768, "typical", "bf16", 1e3),
         (32_768, "steep", "bf16", 1e3),
-        pytest.param(32_768, "mixed", "bf16", 1e3, marks=ROUNDED_STATE),
     ],
 )
 def test_hopper_keeps_the_limits_at_length_and_under_a_large_state(rule, tokens, regime, dtype, state_scale):
-    if torch.cuda.get_device_capability()[0] != 9:
-        pytest.skip("needs a Hopper GPU")
-    case = make_case("cuda", rule, [tokens], regime, heads=(4, 4), dtype=dtype)
-    case.inputs["initial_state"] *= state_scale
+    case = case_for_hopper(rule, tokens, regime, dtype, state_scale)
     assert_within_limits(case, {"fastest": actual(case)}, in_float32(case))
+
+
+def test_hopper_misses_two_limits_by_little_under_a_large_state_that_never_fades(rule):
+    """The bounds are 1.5 times the errors that performance.md gives. Every other result keeps its limit."""
+    case = case_for_hopper(rule, 32_768, "mixed", "bf16", 1e3)
+    runs, want = {"fastest": actual(case)}, in_float32(case)
+    assert_within_limits(case, runs, want, bounds={"dk": 3e-2, "dbeta": 6e-2})
+    with pytest.raises(AssertionError, match="relative errors"):
+        assert_within_limits(case, runs, want)
+    pytest.xfail("the state is rounded to 16 bits, which costs dk and dbeta their limits")
 
 
 @pytest.mark.large
