@@ -105,11 +105,22 @@ struct ChunkTransitions {
 
 using StateShape = std::array<std::int64_t, 4>;
 
+/// A bound on `saved_bytes` that is linear in the tokens, for those who plan memory before they know the lengths.
+struct SavedSize {
+  std::size_t per_token = 0;
+  std::size_t fixed = 0;
+
+  /// For B T tokens, in any number of documents.
+  [[nodiscard]] std::size_t bytes(std::size_t tokens) const { return per_token * tokens + fixed; }
+};
+
 // These read only a call's inputs, so they can size its outputs.
 DELTARELAY_API StateShape state_shape(const DeltaRuleForward& call);
 DELTARELAY_API StateShape state_shape(const StateSummary& call);
 DELTARELAY_API StateShape state_shape(const StateGradientSummary& call);
 DELTARELAY_API std::size_t saved_bytes(const DeltaRuleForward& call);
+/// Holds for every call with this one's rule, device, type of k, heads and head sizes. None may have a context.
+DELTARELAY_API SavedSize saved_size(const DeltaRuleForward& call);
 /// Each document's first slot, and then the number of slots.
 DELTARELAY_API std::vector<std::int64_t> slot_offsets(const ChunkTransitions& call);
 

@@ -178,6 +178,12 @@ void bind_delta_rule(nb::module_& module) {
   module.def("saved_bytes", [](const nb::tuple& tensors, const nb::tuple& options) {
     return saved_bytes(DeltaRuleForward{.inputs = inputs_of(op_name(options), tensors, options, nullptr)});
   });
+  nb::class_<SavedSize>(module, "SavedSize")
+      .def_ro("per_token", &SavedSize::per_token)
+      .def_ro("fixed", &SavedSize::fixed);
+  module.def("saved_size", [](const nb::tuple& tensors, const nb::tuple& options) {
+    return saved_size(DeltaRuleForward{.inputs = inputs_of(op_name(options), tensors, options, nullptr)});
+  });
   module.def(
       "check_values",
       [](const char* op, const nb::tuple& tensors, const nb::tuple& options, const Context* context) {

@@ -20,6 +20,10 @@ class SystemInfo:
     has_cuda: bool
     cuda_devices: list[CudaDeviceInfo]
 
+class SavedSize:
+    per_token: int
+    fixed: int
+
 class Communicator:
     rank: int
 
@@ -101,6 +105,7 @@ def forward(
     saved_size: int | None = None,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]: ...
 def saved_bytes(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> int: ...
+def saved_size(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> SavedSize: ...
 def check_values(op: str, tensors: tuple[Any, ...], options: tuple[Any, ...], context: Context | None) -> None: ...
 def backward(
     tensors: tuple[Any, ...],

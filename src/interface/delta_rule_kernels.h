@@ -4,6 +4,7 @@
 
 #include <cstddef>
 
+#include "deltarelay/delta_rule.h"
 #include "deltarelay/tensor.h"
 #include "interface/delta_rule_params.h"
 
@@ -15,6 +16,8 @@ class DeltaRuleKernels {
 
   /// Depends on sizes, types, options and the device alone.
   [[nodiscard]] virtual std::size_t saved_bytes(const DeltaRuleProblem& problem) const = 0;
+  /// Bounds that for any tokens, documents and options.
+  [[nodiscard]] virtual SavedSize saved_size(const DeltaRuleProblem& problem) const = 0;
 
   /// The size of `SharedSummary::ranges`, or 0 where these kernels have nothing to share.
   [[nodiscard]] virtual std::size_t range_summary_bytes(const DeltaRuleProblem& /*problem*/) const { return 0; }

@@ -95,6 +95,7 @@ StateShape state_shape(const StateSummary& call) { return CheckedInputs(call).st
 StateShape state_shape(const StateGradientSummary& call) { return CheckedInputs(call).state_shape(); }
 
 std::size_t saved_bytes(const DeltaRuleForward& call) { return CheckedInputs(call).saved_bytes(); }
+SavedSize saved_size(const DeltaRuleForward& call) { return CheckedInputs(call).saved_size(); }
 
 std::size_t workspace_bytes(const DeltaRuleForward& call, int threads) { return measure_delta_rule(call, threads); }
 std::size_t workspace_bytes(const DeltaRuleBackward& call, int threads) { return measure_delta_rule(call, threads); }

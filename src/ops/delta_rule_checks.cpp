@@ -180,6 +180,11 @@ std::size_t CheckedInputs::saved_bytes() const {
   return parallel::saved_slot_bytes(*placement, problem) + kernels.saved_bytes(problem);
 }
 
+SavedSize CheckedInputs::saved_size() const {
+  if (inputs_.context != nullptr) check_.fail("context must be absent for saved_size, got one");
+  return backend_for(check_, keys()).delta_rule.saved_size(problem_);
+}
+
 TensorView CheckedInputs::state(Argument argument) const {
   if (!argument.view.present()) return {};
   return states(argument, documents_.state_rows, inputs_.options.state_v_first ? "[N, HV, V, K]" : "[N, HV, K, V]");

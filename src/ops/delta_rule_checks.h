@@ -35,6 +35,7 @@ class CheckedInputs {
   [[nodiscard]] Argument keys() const { return {"k", inputs_.k}; }
   [[nodiscard]] StateShape state_shape() const;
   [[nodiscard]] std::size_t saved_bytes() const;
+  [[nodiscard]] SavedSize saved_size() const;
   [[nodiscard]] const DeltaRuleProblem& problem() const { return problem_; }
   [[nodiscard]] const Documents& documents() const { return documents_; }
 

@@ -7,8 +7,8 @@ import torch
 
 import oracle
 from cases import DTYPES, on_every_kernel
-from deltarelay._cli.error_limits import limit
 from deltarelay import varlen_attention
+from deltarelay._cli.error_limits import limit
 
 
 @dataclass

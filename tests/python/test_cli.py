@@ -9,8 +9,8 @@ import torch
 
 import deltarelay
 import oracle
-from deltarelay._cli.error_limits import FLOAT32
 from deltarelay._cli.bench import attention, command, convolution, decoding, implementations
+from deltarelay._cli.error_limits import FLOAT32
 from deltarelay._cli.main import main
 from deltarelay._cli.workloads import Shape, make_inputs
 

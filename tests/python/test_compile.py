@@ -13,9 +13,9 @@ import cases
 import convolution_cases
 import deltarelay
 import oracle
-from deltarelay._cli.error_limits import FLOAT32
 import pool_cases
 from deltarelay import _native
+from deltarelay._cli.error_limits import FLOAT32
 from deltarelay._context import context_over
 from deltarelay._delta_rule.arguments import INITIAL_STATE, Options, Tensors
 from deltarelay._delta_rule.saved_size import saved_size
@@ -77,7 +77,7 @@ def test_nothing_breaks_the_graph_without_fullgraph():
 @pytest.mark.parametrize(("dtype", "sizes"), [("bf16", (128, 128)), ("float32", (96, 192)), ("fp16", (1, 1))])
 def test_a_compiled_forward_has_room_for_what_it_saves(device, rule, dtype, sizes):
     inputs = cases.make_case(device, rule, [1], sizes=sizes, dtype=dtype, states=False).inputs
-    options = Options(rule == "kda")
+    options = Options(kda=rule == "kda")
 
     def compare():
         for documents, length, packed in product((1, 3, 1000), (0, 1, 63, 65, 129, 1025, 40_000), (False, True)):
@@ -86,7 +86,7 @@ def test_a_compiled_forward_has_room_for_what_it_saves(device, rule, dtype, size
             tensors = tensors._replace(cu_seqlens=torch.arange(documents + 1) * length if packed else None)
             exact, room = _native.saved_bytes(tensors, options), saved_size(tensors, options)
             assert exact <= room, (documents, length, packed)
-            assert length < 40_000 or room < 1.1 * exact, (documents, length, packed)
+            assert length < 40_000 or room < 1.01 * exact, (documents, length, packed)
 
     cases.on_every_kernel(device, compare)
 

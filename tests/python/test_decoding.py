@@ -7,8 +7,8 @@ import cases
 import convolution_cases
 import deltarelay
 import oracle
-from deltarelay._cli.error_limits import FLOAT32
 from cases import assert_same_bits, assert_within_limits, fuse_beta, fuse_gate, fuse_norm, make_case, on_every_kernel
+from deltarelay._cli.error_limits import FLOAT32
 from pool_cases import DECODERS
 
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import oracle
-from deltarelay._cli.error_limits import FLOAT32
 from cases import on_every_kernel
+from deltarelay._cli.error_limits import FLOAT32
 from pool_cases import KINDS, actual, check, make_case
 
 every_kind = pytest.mark.parametrize("kind", KINDS)

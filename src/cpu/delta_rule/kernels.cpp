@@ -18,11 +18,15 @@ DELTARELAY_DECLARE_TABLES(TargetKernels);
 
 namespace {
 
+/// The states of all heads before one segment.
+std::size_t slot_bytes(const DeltaRuleProblem& problem) {
+  return sizeof(float) * problem.value_heads * tiles_for(problem.key_dim) * tiles_for(problem.value_dim) * kTile *
+         kTile;
+}
+
 std::size_t checkpoint_bytes(const DeltaRuleProblem& problem) {
   if (problem.tokens <= kSegmentTokens || problem.batch == 0) return 0;
-  const std::size_t slots = (problem.batch * problem.tokens - 1) / kSegmentTokens;
-  return slots * problem.value_heads * tiles_for(problem.key_dim) * tiles_for(problem.value_dim) * kTile * kTile *
-         sizeof(float);
+  return (problem.batch * problem.tokens - 1) / kSegmentTokens * slot_bytes(problem);
 }
 
 ThreadScratch take_scan_scratch(Arena& arena, const TargetKernels& target, const DeltaRuleProblem& problem,
@@ -102,6 +106,10 @@ void zero_padding(const DeltaRuleProblem& problem, const std::vector<Document>& 
 
 std::size_t CpuDeltaRuleKernels::saved_bytes(const DeltaRuleProblem& problem) const {
   return checkpoint_bytes(problem);
+}
+
+SavedSize CpuDeltaRuleKernels::saved_size(const DeltaRuleProblem& problem) const {
+  return {.per_token = (slot_bytes(problem) + kSegmentTokens - 1) / kSegmentTokens};
 }
 
 std::size_t CpuDeltaRuleKernels::workspace_bytes(const DeltaRuleForwardParams& params, int threads) const {

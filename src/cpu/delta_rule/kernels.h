@@ -17,6 +17,7 @@ class CpuDeltaRuleKernels final : public DeltaRuleKernels {
   explicit CpuDeltaRuleKernels(const TargetKernels& target) : target_(target) {}
 
   [[nodiscard]] std::size_t saved_bytes(const DeltaRuleProblem& problem) const override;
+  [[nodiscard]] SavedSize saved_size(const DeltaRuleProblem& problem) const override;
 
   [[nodiscard]] std::size_t workspace_bytes(const DeltaRuleForwardParams& params, int threads) const override;
   [[nodiscard]] std::size_t workspace_bytes(const DeltaRuleBackwardParams& params, int threads) const override;

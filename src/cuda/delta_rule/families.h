@@ -1,5 +1,6 @@
 #pragma once
 
+#include "cuda/delta_rule/arguments.h"
 #include "interface/delta_rule_kernels.h"
 
 namespace deltarelay::cuda {
@@ -10,6 +11,14 @@ class FamilyKernels final : public DeltaRuleKernels {
  public:
   [[nodiscard]] std::size_t saved_bytes(const DeltaRuleProblem& problem) const override {
     return Family::saved_bytes(problem);
+  }
+  /// What a family saves grows by the token or by the chunk, so a last chunk needs no more than a whole one.
+  [[nodiscard]] SavedSize saved_size(const DeltaRuleProblem& problem) const override {
+    DeltaRuleProblem chunk = problem;
+    chunk.batch = chunk.documents = 1;
+    chunk.tokens = kChunk;
+    const std::size_t bytes = Family::saved_bytes(chunk);
+    return {.per_token = (bytes + kChunk - 1) / kChunk, .fixed = bytes};
   }
   [[nodiscard]] std::size_t range_summary_bytes(const DeltaRuleProblem& problem) const override {
     return Family::range_summary_bytes(problem);

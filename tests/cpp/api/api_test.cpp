@@ -1,5 +1,6 @@
 #include <gtest/gtest.h>
 
+#include <array>
 #include <functional>
 #include <future>
 #include <memory>
@@ -113,6 +114,21 @@ TEST(Api, BadCallsWriteNothing) {
     }
     EXPECT_EQ(values_of(output), std::vector<float>(500, kUnwritten)) << message;
   }
+}
+
+TEST(Api, AShortCallBoundsWhatALongOneSaves) {
+  Memory memory;
+  DeltaRuleForward call = running_mean(memory, {1});
+  const std::size_t exact = saved_bytes(running_mean(memory, std::vector<float>(5000, 1)));
+  EXPECT_GE(saved_size(call).bytes(5000), exact);
+  EXPECT_LE(saved_size(call).bytes(5000), exact + exact / 10);
+
+  std::array<std::int64_t, 2> boundaries{0, 1};
+  const Context context(TensorView::contiguous(boundaries.data(), DType::int64, {}, {2}),
+                        make_thread_communicators(1).front(), {});
+  call.inputs.context = &context;
+  EXPECT_NO_THROW(saved_bytes(call));
+  EXPECT_THROW(saved_size(call), ValueError);
 }
 
 TEST(Api, AGpuThatIsNotThereIsNamed) {

@@ -147,5 +147,42 @@ TEST_P(KernelTest, BroadcastOutputGradient) {
   }
 }
 
+void expect_tight_bound(const DeltaRuleKernels& kernels, DeltaRuleProblem problem) {
+  const SavedSize size = kernels.saved_size(problem);
+  problem.normalize_qk = problem.allow_fade = problem.batch_invariant = true;
+  problem.gate = GateActivation::softplus;
+  for (const std::int64_t rows : {1, 3, 1000}) {
+    for (const std::int64_t length : {0, 1, 63, 64, 65, 256, 257, 1025, 40'000}) {
+      for (const bool packed : {false, true}) {
+        problem.batch = packed ? 1 : rows;
+        problem.tokens = packed ? rows * length : length;
+        problem.documents = rows;
+        SCOPED_TRACE(::testing::Message() << rows << " of " << length << (packed ? ", packed" : ""));
+        const std::size_t exact = kernels.saved_bytes(problem);
+        EXPECT_LE(exact, size.bytes(rows * length));
+        // A back end may save nothing for short rows. Otherwise the slack is at most the share of 256 tokens.
+        if (problem.tokens <= 256) continue;
+        EXPECT_LE(size.bytes(rows * length), exact + 256 * size.per_token);
+      }
+    }
+  }
+}
+
+TEST_P(KernelTest, TheSavedSizeIsATightBound) {
+  for (const Rule rule : kRules) {
+    for (const DType dtype : kFloatTypes) {
+      for (const auto& [key_dim, value_dim] : {std::pair{128, 128}, {96, 192}, {1, 1}, {33, 7}, {256, 256}}) {
+        SCOPED_TRACE(::testing::Message() << key_dim << " x " << value_dim << ", type " << static_cast<int>(dtype));
+        expect_tight_bound(*backend().delta_rule, {.decay_per_channel = rule == Rule::kda,
+                                                   .key_heads = 1,
+                                                   .value_heads = 3,
+                                                   .key_dim = key_dim,
+                                                   .value_dim = value_dim,
+                                                   .k = {.dtype = dtype, .device = backend().device}});
+      }
+    }
+  }
+}
+
 }  // namespace
 }  // namespace deltarelay::testing
