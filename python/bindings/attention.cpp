@@ -3,6 +3,7 @@
 #include "bindings.h"
 #include "deltarelay/attention.h"
 #include "deltarelay/context.h"
+#include "fields.h"
 #include "torch_bridge.h"
 
 namespace deltarelay::python {
@@ -12,22 +13,21 @@ using namespace nb::literals;
 
 constexpr const char* kOp = "varlen_attention";
 
-/// The tuples have the order of `Tensors` and `Options` in _attention.py.
+/// From `Tensors` and `Options` in _attention.py.
 AttentionInputs inputs_of(const nb::tuple& tensors, const nb::tuple& options, const Context* context) {
-  const auto bound = [](nb::handle value) {
-    return value.is_none() ? std::nullopt : std::optional(nb::cast<std::int64_t>(value));
-  };
-  return {.q = view_of(tensors[0], kOp, "q"),
-          .k = view_of(tensors[1], kOp, "k"),
-          .v = view_of(tensors[2], kOp, "v"),
-          .cu_seqlens_q = view_of(tensors[3], kOp, "cu_seqlens_q"),
-          .cu_seqlens_k = view_of(tensors[4], kOp, "cu_seqlens_k"),
-          .mask = view_of(tensors[5], kOp, "mask"),
-          .options = {.causal = flag(options[0], kOp, "causal"),
-                      .window_left = bound(options[1]),
-                      .window_right = bound(options[2]),
-                      .bottom_right = flag(options[3], kOp, "bottom_right"),
-                      .scale = number(options[4], kOp, "scale")},
+  const Fields tensor(tensors, kOp);
+  const Fields option(options, kOp);
+  return {.q = tensor.view<"q">(),
+          .k = tensor.view<"k">(),
+          .v = tensor.view<"v">(),
+          .cu_seqlens_q = tensor.view<"cu_seqlens_q">(),
+          .cu_seqlens_k = tensor.view<"cu_seqlens_k">(),
+          .mask = tensor.view<"mask">(),
+          .options = {.causal = option.flag<"causal">(),
+                      .window_left = option.integer<"window_left">(),
+                      .window_right = option.integer<"window_right">(),
+                      .bottom_right = option.flag<"bottom_right">(),
+                      .scale = option.number<"scale">()},
           .context = context};
 }
 
@@ -45,7 +45,7 @@ nb::tuple allocate(AttentionResult& result, std::span<const std::int64_t> shape,
 nb::tuple forward(const nb::tuple& tensors, const nb::tuple& options, const Context* context) {
   AttentionForward call{.inputs = inputs_of(tensors, options, context)};
   const auto shape = output_shape(call);
-  const Allocator allocator(tensors[0]);
+  const Allocator allocator(Fields::of<"q">(tensors));
   nb::tuple result = allocate(call.result, shape, call.inputs.q.dtype, allocator);
   Invocation(call.inputs.q.device)(call, allocator);
   return result;
@@ -59,7 +59,7 @@ nb::tuple backward(const nb::tuple& tensors, const nb::tuple& options, const nb:
                          .deterministic = deterministic};
   const AttentionInputs& inputs = call.inputs;
   if (!inputs.q.present()) throw_type_error(kOp, "q", "a tensor", nb::none());
-  const Allocator allocator(tensors[0]);
+  const Allocator allocator(Fields::of<"q">(tensors));
   nb::tuple gradients = nb::make_tuple(allocator.like(inputs.q, call.grad_q), allocator.like(inputs.k, call.grad_k),
                                        allocator.like(inputs.v, call.grad_v));
   Invocation(inputs.q.device)(call, allocator);

@@ -2,6 +2,7 @@
 
 #include "bindings.h"
 #include "deltarelay/context.h"
+#include "fields.h"
 #include "slots.h"
 #include "torch_bridge.h"
 
@@ -12,27 +13,30 @@ using namespace nb::literals;
 
 constexpr const char* kOp = "causal_conv1d";
 
-/// `tensors` has the order of `Tensors` in _convolution.py.
-ConvolutionInputs inputs_of(const nb::tuple& tensors, bool silu, const Context* context, const char* op = kOp,
-                            const char* state = "initial_state") {
-  return {.x = view_of(tensors[0], op, "x"),
-          .weight = view_of(tensors[1], op, "weight"),
-          .bias = view_of(tensors[2], op, "bias"),
-          .residual = view_of(tensors[3], op, "residual"),
-          .initial_state = view_of(tensors[4], op, state),
-          .cu_seqlens = view_of(tensors[5], op, "cu_seqlens"),
-          .cu_seqlens_cpu = view_of(tensors[6], op, "cu_seqlens_cpu"),
-          .activation = silu ? Activation::silu : Activation::none,
+/// From `Tensors` and `Options` in _convolution.py.
+ConvolutionInputs inputs_of(const nb::tuple& tensors, const nb::tuple& options, const Context* context,
+                            const char* op = kOp, const char* state = "initial_state") {
+  const Fields tensor(tensors, op);
+  const Fields option(options, op);
+  return {.x = tensor.view<"x">(),
+          .weight = tensor.view<"weight">(),
+          .bias = tensor.view<"bias">(),
+          .residual = tensor.view<"residual">(),
+          .initial_state = tensor.view<"initial_state">(state),
+          .cu_seqlens = tensor.view<"cu_seqlens">(),
+          .cu_seqlens_cpu = tensor.view<"cu_seqlens_cpu">(),
+          .activation = option.flag<"silu">() ? Activation::silu : Activation::none,
           .context = context};
 }
 
-nb::tuple forward(const nb::tuple& tensors, bool silu, const Context* context, nb::handle output_final_state,
-                  bool save) {
-  ConvolutionForward call{.inputs = inputs_of(tensors, silu, context), .save_for_backward = save && context != nullptr};
+nb::tuple forward(const nb::tuple& tensors, const nb::tuple& options, const Context* context,
+                  nb::handle output_final_state, bool save) {
+  ConvolutionForward call{.inputs = inputs_of(tensors, options, context),
+                          .save_for_backward = save && context != nullptr};
   const bool with_final_state = flag(output_final_state, kOp, "output_final_state");
   const auto shape = state_shape(call);
 
-  const Allocator allocator(tensors[0]);
+  const Allocator allocator(Fields::of<"x">(tensors));
   const nb::object output = allocator.like(call.inputs.x, call.output);
   const nb::object final_state =
       with_final_state ? allocator.tensor(shape, DType::float32, call.final_state) : nb::none();
@@ -41,16 +45,16 @@ nb::tuple forward(const nb::tuple& tensors, bool silu, const Context* context, n
   return nb::make_tuple(output, final_state, saved);
 }
 
-nb::tuple backward(const nb::tuple& tensors, bool silu, const Context* context, nb::handle saved,
+nb::tuple backward(const nb::tuple& tensors, const nb::tuple& options, const Context* context, nb::handle saved,
                    nb::handle grad_output, nb::handle grad_final_state, bool with_residual) {
-  ConvolutionBackward call{.inputs = inputs_of(tensors, silu, context),
+  ConvolutionBackward call{.inputs = inputs_of(tensors, options, context),
                            .grad_output = view_of(grad_output, kOp, "grad_output"),
                            .grad_final_state = view_of(grad_final_state, kOp, "grad_final_state")};
   const ConvolutionInputs& inputs = call.inputs;
   if (!inputs.x.present()) throw_type_error(kOp, "x", "a tensor", nb::none());
   if (!saved.is_none()) call.saved = saved_buffer(saved, kOp, inputs.x.device);
 
-  const Allocator allocator(tensors[0]);
+  const Allocator allocator(Fields::of<"x">(tensors));
   nb::tuple gradients =
       nb::make_tuple(allocator.like(inputs.x, call.grad_x), allocator.like(inputs.weight, call.grad_weight),
                      allocator.like(inputs.bias, call.grad_bias),
@@ -61,12 +65,12 @@ nb::tuple backward(const nb::tuple& tensors, bool silu, const Context* context, 
 }
 
 template <class Call>
-nb::object on_pool(const nb::tuple& tensors, bool silu, const nb::tuple& slots) {
+nb::object on_pool(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& slots) {
   constexpr bool kDecodes = std::is_same_v<Call, ConvolutionUpdate>;
   const char* op = kDecodes ? "causal_conv1d_update" : kOp;
-  Call call{.inputs = inputs_of(tensors, silu, nullptr, op, kDecodes ? "cache" : "initial_state"),
+  Call call{.inputs = inputs_of(tensors, options, nullptr, op, kDecodes ? "cache" : "initial_state"),
             .slots = slots_of(slots, op)};
-  const Allocator allocator(tensors[0]);
+  const Allocator allocator(Fields::of<"x">(tensors));
   nb::object output = allocator.like(call.inputs.x, call.output);
   Invocation(call.inputs.x.device)(call, allocator);
   return output;
@@ -75,12 +79,12 @@ nb::object on_pool(const nb::tuple& tensors, bool silu, const nb::tuple& slots) 
 }  // namespace
 
 void bind_convolution(nb::module_& module) {
-  module.def("convolution_forward", &forward, "tensors"_a, "silu"_a, "context"_a.none(), "output_final_state"_a.none(),
-             "save"_a);
-  module.def("convolution_backward", &backward, "tensors"_a, "silu"_a, "context"_a.none(), "saved"_a.none(),
+  module.def("convolution_forward", &forward, "tensors"_a, "options"_a, "context"_a.none(),
+             "output_final_state"_a.none(), "save"_a);
+  module.def("convolution_backward", &backward, "tensors"_a, "options"_a, "context"_a.none(), "saved"_a.none(),
              "grad_output"_a, "grad_final_state"_a.none(), "with_residual"_a);
-  module.def("convolution_update", &on_pool<ConvolutionUpdate>, "tensors"_a, "silu"_a, "slots"_a);
-  module.def("convolution_prefill", &on_pool<ConvolutionPrefill>, "tensors"_a, "silu"_a, "slots"_a);
+  module.def("convolution_update", &on_pool<ConvolutionUpdate>, "tensors"_a, "options"_a, "slots"_a);
+  module.def("convolution_prefill", &on_pool<ConvolutionPrefill>, "tensors"_a, "options"_a, "slots"_a);
 }
 
 }  // namespace deltarelay::python

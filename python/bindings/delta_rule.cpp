@@ -4,11 +4,11 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
 
-#include <array>
 #include <optional>
 
 #include "bindings.h"
 #include "deltarelay/context.h"
+#include "fields.h"
 #include "ops/values.h"
 #include "slots.h"
 #include "torch_bridge.h"
@@ -18,60 +18,35 @@ namespace {
 
 using namespace nb::literals;
 
-struct TensorField {
-  const char* name;
-  TensorView DeltaRuleInputs::*view;
-};
+bool is_kda(const nb::tuple& options) { return Fields::of<"kda">(options).is(nb::bool_(true)); }
 
-/// The order of `Tensors` in _arguments.py.
-constexpr std::array<TensorField, 10> kTensorFields{{{"q", &DeltaRuleInputs::q},
-                                                     {"k", &DeltaRuleInputs::k},
-                                                     {"v", &DeltaRuleInputs::v},
-                                                     {"g", &DeltaRuleInputs::g},
-                                                     {"beta", &DeltaRuleInputs::beta},
-                                                     {"initial_state", &DeltaRuleInputs::initial_state},
-                                                     {"A_log", &DeltaRuleInputs::a_log},
-                                                     {"dt_bias", &DeltaRuleInputs::dt_bias},
-                                                     {"cu_seqlens", &DeltaRuleInputs::cu_seqlens},
-                                                     {"cu_seqlens_cpu", &DeltaRuleInputs::cu_seqlens_cpu}}};
-constexpr std::size_t kKeysField = 1;
+const char* op_name(const nb::tuple& options) { return is_kda(options) ? "chunk_kda" : "chunk_gated_delta_rule"; }
 
-/// The order of `Options` in _arguments.py.
-enum Option : std::uint8_t {
-  kKda,
-  kScale,
-  kL2norm,
-  kSigmoid,
-  kNegative,
-  kVFirst,
-  kGate,
-  kLowerBound,
-  kFade,
-  kInvariant
-};
-
-nb::object at(const nb::tuple& options, std::size_t index) { return options[index]; }
-
-const char* op_name(const nb::tuple& options) {
-  return at(options, kKda).is(nb::bool_(true)) ? "chunk_kda" : "chunk_gated_delta_rule";
-}
-
+/// From `Tensors` and `Options` in _delta_rule/arguments.py.
 DeltaRuleInputs inputs_of(const char* op, const nb::tuple& tensors, const nb::tuple& options, const Context* context) {
-  DeltaRuleInputs inputs{.context = context};
-  for (std::size_t index = 0; index < kTensorFields.size(); ++index) {
-    inputs.*kTensorFields[index].view = view_of(tensors[index], op, kTensorFields[index].name);
-  }
-  inputs.options = {.rule = flag(at(options, kKda), op, "kda") ? DeltaRule::kda : DeltaRule::gdn,
-                    .scale = number(at(options, kScale), op, "scale"),
-                    .use_qk_l2norm_in_kernel = flag(at(options, kL2norm), op, "use_qk_l2norm_in_kernel"),
-                    .use_beta_sigmoid_in_kernel = flag(at(options, kSigmoid), op, "use_beta_sigmoid_in_kernel"),
-                    .allow_neg_eigval = flag(at(options, kNegative), op, "allow_neg_eigval"),
-                    .state_v_first = flag(at(options, kVFirst), op, "state_v_first"),
-                    .use_gate_in_kernel = flag(at(options, kGate), op, "use_gate_in_kernel"),
-                    .lower_bound = number(at(options, kLowerBound), op, "lower_bound"),
-                    .allow_fade = flag(at(options, kFade), op, "allow_fade"),
-                    .batch_invariant = flag(at(options, kInvariant), op, "batch_invariant")};
-  return inputs;
+  const Fields tensor(tensors, op);
+  const Fields option(options, op);
+  return {.q = tensor.view<"q">(),
+          .k = tensor.view<"k">(),
+          .v = tensor.view<"v">(),
+          .g = tensor.view<"g">(),
+          .beta = tensor.view<"beta">(),
+          .initial_state = tensor.view<"initial_state">(),
+          .a_log = tensor.view<"A_log">(),
+          .dt_bias = tensor.view<"dt_bias">(),
+          .cu_seqlens = tensor.view<"cu_seqlens">(),
+          .cu_seqlens_cpu = tensor.view<"cu_seqlens_cpu">(),
+          .options = {.rule = option.flag<"kda">() ? DeltaRule::kda : DeltaRule::gdn,
+                      .scale = option.number<"scale">(),
+                      .use_qk_l2norm_in_kernel = option.flag<"use_qk_l2norm_in_kernel">(),
+                      .use_beta_sigmoid_in_kernel = option.flag<"use_beta_sigmoid_in_kernel">(),
+                      .allow_neg_eigval = option.flag<"allow_neg_eigval">(),
+                      .state_v_first = option.flag<"state_v_first">(),
+                      .use_gate_in_kernel = option.flag<"use_gate_in_kernel">(),
+                      .lower_bound = option.number<"lower_bound">(),
+                      .allow_fade = option.flag<"allow_fade">(),
+                      .batch_invariant = option.flag<"batch_invariant">()},
+          .context = context};
 }
 
 nb::tuple forward(const nb::tuple& tensors, const nb::tuple& options, const Context* context,
@@ -81,7 +56,7 @@ nb::tuple forward(const nb::tuple& tensors, const nb::tuple& options, const Cont
   const bool with_final_state = flag(output_final_state, op, "output_final_state");
   const StateShape shape = state_shape(call);
 
-  const Allocator allocator(tensors[kKeysField]);
+  const Allocator allocator(Fields::of<"k">(tensors));
   const nb::object output = allocator.like(call.inputs.v, call.output);
   const nb::object final_state =
       with_final_state ? allocator.tensor(shape, DType::float32, call.final_state) : nb::none();
@@ -101,7 +76,7 @@ nb::tuple backward(const nb::tuple& tensors, const nb::tuple& options, const Con
   if (!inputs.k.present()) throw_type_error(op, "k", "a tensor", nb::none());
   call.saved = saved_buffer(saved, op, inputs.k.device);
 
-  const Allocator allocator(tensors[kKeysField]);
+  const Allocator allocator(Fields::of<"k">(tensors));
   nb::tuple gradients =
       nb::make_tuple(allocator.like(inputs.q, call.grad_q), allocator.like(inputs.k, call.grad_k),
                      allocator.like(inputs.v, call.grad_v), allocator.like(inputs.g, call.grad_g),
@@ -114,11 +89,11 @@ nb::tuple backward(const nb::tuple& tensors, const nb::tuple& options, const Con
 
 nb::tuple decode(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& slots,
                  nb::handle output_final_state) {
-  const char* op = at(options, kKda).is(nb::bool_(true)) ? "fused_recurrent_kda" : "fused_recurrent_gated_delta_rule";
+  const char* op = is_kda(options) ? "fused_recurrent_kda" : "fused_recurrent_gated_delta_rule";
   DeltaRuleDecode call{.inputs = inputs_of(op, tensors, options, nullptr), .slots = slots_of(slots, op)};
   const bool with_final_state = flag(output_final_state, op, "output_final_state");
   if (!call.inputs.k.present()) throw_type_error(op, "k", "a tensor", nb::none());
-  const Allocator allocator(tensors[kKeysField]);
+  const Allocator allocator(Fields::of<"k">(tensors));
   const nb::object output = allocator.like(call.inputs.v, call.output);
   const nb::object final_state =
       with_final_state ? allocator.tensor(state_shape(call), DType::float32, call.final_state) : nb::none();
@@ -130,7 +105,7 @@ nb::object prefill(const nb::tuple& tensors, const nb::tuple& options, const nb:
   const char* op = op_name(options);
   DeltaRulePrefill call{.inputs = inputs_of(op, tensors, options, nullptr), .slots = slots_of(slots, op)};
   if (!call.inputs.k.present()) throw_type_error(op, "k", "a tensor", nb::none());
-  const Allocator allocator(tensors[kKeysField]);
+  const Allocator allocator(Fields::of<"k">(tensors));
   nb::object output = allocator.like(call.inputs.v, call.output);
   Invocation(call.inputs.k.device)(call, allocator);
   return output;
@@ -139,7 +114,7 @@ nb::object prefill(const nb::tuple& tensors, const nb::tuple& options, const nb:
 nb::tuple state_summary(const nb::tuple& tensors, const nb::tuple& options) {
   StateSummary call{.inputs = inputs_of("state_summary", tensors, options, nullptr)};
   StateShape shape = state_shape(call);
-  const Allocator allocator(tensors[kKeysField]);
+  const Allocator allocator(Fields::of<"k">(tensors));
   const nb::object state = allocator.tensor(shape, DType::float32, call.state);
   shape[2] = shape[3] = call.inputs.k.shape[3];
   const nb::object transition = allocator.tensor(shape, DType::float32, call.transition);
@@ -151,7 +126,7 @@ nb::object state_gradient_summary(const nb::tuple& tensors, const nb::tuple& opt
   const char* op = "state_gradient_summary";
   StateGradientSummary call{.inputs = inputs_of(op, tensors, options, nullptr),
                             .grad_output = view_of(grad_output, op, "grad_output")};
-  const Allocator allocator(tensors[kKeysField]);
+  const Allocator allocator(Fields::of<"k">(tensors));
   nb::object gradient = allocator.tensor(state_shape(call), DType::float32, call.gradient);
   Invocation(call.inputs.k.device)(call, allocator);
   return gradient;
@@ -163,7 +138,7 @@ nb::tuple chunk_transitions(const nb::tuple& tensors, const nb::tuple& options, 
   if (!nb::try_cast(chunk_size, call.chunk_size)) throw_type_error(op, "chunk_size", "an integer", chunk_size);
   const std::vector<std::int64_t> offsets = slot_offsets(call);
   const std::int64_t key_dim = call.inputs.k.shape[3];
-  const Allocator allocator(tensors[kKeysField]);
+  const Allocator allocator(Fields::of<"k">(tensors));
   const nb::object transitions = allocator.tensor(
       StateShape{offsets.back(), call.inputs.beta.shape[2], key_dim, key_dim}, DType::float32, call.transitions);
   Invocation(call.inputs.k.device)(call, allocator);

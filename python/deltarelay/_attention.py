@@ -13,7 +13,8 @@ from . import _native
 from ._autocast import autocast, is_autocasting
 from ._context import Context, call_under, together
 from ._gradients import refuse_second_derivative, wants_gradient, zeros_if_none
-from ._tracing import define, define_gradients, is_tracing
+from ._schemas import grouped
+from ._tracing import define, define_gradients, fake_like, is_tracing
 
 Result = tuple[Tensor, Tensor, Tensor]
 Window = tuple[int | None, int | None]
@@ -30,14 +31,13 @@ class Tensors(NamedTuple):
 
 class Options(NamedTuple):
     causal: bool
-    window_left: int | None
-    window_right: int | None
+    window_left: int | torch.SymInt | None
+    window_right: int | torch.SymInt | None
     bottom_right: bool
     scale: float | None
 
 
-_TENSOR_COUNT = len(Tensors._fields)
-_ARGUMENT_COUNT = _TENSOR_COUNT + len(Options._fields)
+_STRUCTS = Tensors, Options
 _FARTHEST = 2**62
 
 
@@ -91,13 +91,14 @@ def _call(
     scale: float | None,
 ) -> Result:
     if is_autocasting():
-        tensors = Tensors(autocast(tensors.q), autocast(tensors.k), autocast(tensors.v), *tensors[3:])
-    options = Options(causal, *_bounds(window), bottom_right, scale)
+        tensors = tensors._replace(q=autocast(tensors.q), k=autocast(tensors.k), v=autocast(tensors.v))
+    left, right = _bounds(window)
+    options = Options(causal=causal, window_left=left, window_right=right, bottom_right=bottom_right, scale=scale)
     result: Result
     if context is None and is_tracing():
         result = torch.ops.deltarelay.attention(*tensors, *options)
     elif wants_gradient(tensors):
-        result = Attention.apply(*tensors, *options, context)
+        result = Attention.apply(*tensors, options, context)
     else:
         result = _native.attention_forward(tensors, options, context)
     return result
@@ -143,58 +144,50 @@ def _describe(value: Any) -> str:
     return f"a {type(value).__name__}" + (f" of {len(value)}" if isinstance(value, tuple | list) else "")
 
 
-def _forward(*arguments: Any, context: _native.Context | None = None) -> Result:
-    return _native.attention_forward(arguments[:_TENSOR_COUNT], arguments[_TENSOR_COUNT:], context)
-
-
-def _backward(*arguments: Any, context: _native.Context | None = None) -> Result:
-    tensors, options = arguments[:_TENSOR_COUNT], arguments[_TENSOR_COUNT:_ARGUMENT_COUNT]
-    result, grad_output = arguments[_ARGUMENT_COUNT:-1], arguments[-1]
-    return _native.attention_backward(
-        tensors, options, result, grad_output, torch.are_deterministic_algorithms_enabled(), context
-    )
-
-
 def _merge(*arguments: Any) -> Result:
     return _native.attention_merge(arguments[:3], arguments[3:6], arguments[6])
 
 
-def _save_for_gradients(ctx: Any, inputs: tuple[Any, ...], output: Result) -> None:
-    ctx.save_for_backward(*inputs[:_TENSOR_COUNT], *output)
-    ctx.options = inputs[_TENSOR_COUNT:]
-    ctx.context = None
-    ctx.mark_non_differentiable(*output[1:])
+def _backward(tensors: Tensors, options: Options, *others: Tensor, context: _native.Context | None = None) -> Result:
+    *result, grad_output = others
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    return _native.attention_backward(tensors, options, tuple(result), grad_output, deterministic, context)
+
+
+def _save(ctx: Any, tensors: Tensors, options: Options, context: _native.Context | None, result: Result) -> None:
+    ctx.save_for_backward(*tensors, *result)
+    ctx.options, ctx.context = options, context
+    ctx.mark_non_differentiable(*result[1:])
     ctx.set_materialize_grads(False)
 
 
 def _gradients(ctx: Any, grad_output: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
     refuse_second_derivative()
+    count = len(ctx.needs_input_grad)
     if grad_output is None and ctx.context is None:
-        return (None,) * _ARGUMENT_COUNT
-    saved = ctx.saved_tensors
+        return (None,) * count
+    *inputs, output, row_max, row_sum = ctx.saved_tensors
+    tensors = Tensors._make(inputs)
 
     def run(context: _native.Context | None) -> Any:
-        incoming = zeros_if_none(grad_output, saved[_TENSOR_COUNT])  # Other ranks wait for this one's share.
-        arguments = *saved[:_TENSOR_COUNT], *ctx.options, *saved[_TENSOR_COUNT:], incoming
+        incoming = zeros_if_none(grad_output, output)  # Other ranks wait for this one's share.
         if context is None and is_tracing():
-            return torch.ops.deltarelay.attention_backward(*arguments)
-        return _backward(*arguments, context=context)
+            return torch.ops.deltarelay.attention_backward(*tensors, *ctx.options, output, row_max, row_sum, incoming)
+        return _backward(tensors, ctx.options, output, row_max, row_sum, incoming, context=context)
 
     gradients = together(ctx.context, run)
-    return *gradients, *(None,) * (_ARGUMENT_COUNT - len(gradients))
+    return *gradients, *(None,) * (count - len(gradients))
 
 
 class Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Result:
-        result = _forward(*arguments[:-1], context=arguments[-1])
-        _save_for_gradients(ctx, arguments[:-1], result)
-        ctx.context = arguments[-1]
+        tensors, (options, context) = Tensors._make(arguments[:-2]), arguments[-2:]
+        result = _native.attention_forward(tensors, options, context)
+        _save(ctx, tensors, options, context, result)
         return result
 
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        return *_gradients(ctx, *gradients), None
+    backward = staticmethod(_gradients)
 
 
 # What follows is the same calls as operators, for tracers.
@@ -206,12 +199,21 @@ def _fake_result(model: Tensor, size: int, dtype: torch.dtype) -> Result:
     return model.new_empty((*rows, size), dtype=dtype), row_max, row_sum
 
 
-def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Result:
-    return _fake_result(q, v.shape[2], q.dtype)
+def _forward(tensors: Tensors, options: Options) -> Result:
+    return _native.attention_forward(tensors, options, None)
 
 
-def _fake_backward(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Result:
-    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+def _fake_forward(tensors: Tensors, options: Options) -> Result:
+    return _fake_result(tensors.q, tensors.v.shape[2], tensors.q.dtype)
+
+
+def _fake_backward(tensors: Tensors, *_: Any) -> tuple[Tensor | None, ...]:
+    return fake_like(tensors.q), fake_like(tensors.k), fake_like(tensors.v)
+
+
+def _save_for_gradients(ctx: Any, inputs: tuple[Any, ...], output: Result) -> None:
+    tensors, options = grouped(_STRUCTS, inputs)
+    _save(ctx, tensors, options, None, output)
 
 
 def _fake_merge(*arguments: Any) -> Result:
@@ -219,14 +221,10 @@ def _fake_merge(*arguments: Any) -> Result:
     return _fake_result(output, output.shape[2], torch.float32 if wide else output.dtype)
 
 
-_SCHEMA = (
-    "Tensor q, Tensor k, Tensor v, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? mask, bool causal, "
-    "SymInt? window_left, SymInt? window_right, bool bottom_right, float? scale"
-)
 _RESULT = "Tensor output, Tensor row_max, Tensor row_sum"
 _NEXT_RESULT = "Tensor next_output, Tensor next_row_max, Tensor next_row_sum"
 
-define("attention", _SCHEMA, 3, _forward, _fake_forward)
-define("attention_backward", f"{_SCHEMA}, {_RESULT}, Tensor grad_output", 3, _backward, _fake_backward)
+define("attention", _STRUCTS, "", 3, _forward, _fake_forward)
+define("attention_backward", _STRUCTS, f"{_RESULT}, Tensor grad_output", 3, _backward, _fake_backward)
 define_gradients("attention", _save_for_gradients, _gradients)
-define("merge_attention", f"{_RESULT}, {_NEXT_RESULT}, bool wide", 3, _merge, _fake_merge)
+define("merge_attention", (), f"{_RESULT}, {_NEXT_RESULT}, bool wide", 3, _merge, _fake_merge)

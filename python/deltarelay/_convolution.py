@@ -12,6 +12,7 @@ from ._arguments import Results
 from ._autocast import autocast, is_autocasting
 from ._context import Context, call_under, together
 from ._gradients import refuse_second_derivative, wants_gradient, zeros_if_none
+from ._schemas import grouped
 from ._slots import Slots, call_in_place, refuse_context, register_in_place
 from ._tracing import define, define_gradients, fake_like, is_tracing, without_none
 
@@ -31,12 +32,15 @@ class Tensors(NamedTuple):
     def autocast(self) -> Tensors:
         if not is_autocasting():
             return self
-        return Tensors(autocast(self.x), self.weight, self.bias, autocast(self.residual), *self[4:])
+        return self._replace(x=autocast(self.x), residual=autocast(self.residual))
 
 
-_TENSOR_COUNT = len(Tensors._fields)
+class Options(NamedTuple):
+    silu: bool
+
+
+_STRUCTS = Tensors, Options
 _RESIDUAL = Tensors._fields.index("residual")
-_SCHEMA = f"Tensor x, Tensor weight, {', '.join(f'Tensor? {name}' for name in Tensors._fields[2:])}, bool silu"
 
 
 def causal_conv1d(
@@ -81,7 +85,12 @@ def causal_conv1d(
         The output [B, T, D], and the final state or None.
     """
     tensors = Tensors(x, weight, bias, residual, initial_state, cu_seqlens, cu_seqlens_cpu)
-    slots = Slots(state_indices, has_initial_state, None, checkpoint_indices, checkpoint_every)
+    slots = Slots(
+        state_indices=state_indices,
+        has_initial_state=has_initial_state,
+        checkpoint_indices=checkpoint_indices,
+        checkpoint_every=checkpoint_every,
+    )
     return call_under(
         "causal_conv1d", cp_context, _call, tensors, slots, activation, output_final_state, batch_invariant
     )
@@ -127,8 +136,11 @@ def causal_conv1d_update(
         return tokens.transpose(0, 1) if one_row_of_many else tokens
 
     tensors = Tensors(as_batch(x), weight, bias, as_batch(residual), cache, cu_seqlens, None).autocast()
-    slots = Slots(state_indices, has_initial_state, num_accepted_tokens)
-    output = call_in_place(op, "convolution_update", _update, tensors, _is_silu(op, activation), *slots)
+    slots = Slots(
+        state_indices=state_indices, has_initial_state=has_initial_state, num_accepted_tokens=num_accepted_tokens
+    )
+    options = Options(silu=_is_silu(op, activation))
+    output = call_in_place(op, "convolution_update", _native.convolution_update, tensors, options, slots)
     return output if tensors.x is x else output.view(x.shape), cache
 
 
@@ -136,14 +148,6 @@ def _is_silu(op: str, activation: str | None) -> bool:
     if activation not in (None, "silu", "swish"):
         raise ValueError(f"{op}: activation must be None, 'silu' or 'swish', got {activation!r}")
     return activation is not None
-
-
-def _update(*arguments: Any) -> Tensor:
-    return _native.convolution_update(arguments, arguments[_TENSOR_COUNT], arguments[_TENSOR_COUNT + 1 :])
-
-
-def _prefill(*arguments: Any) -> Tensor:
-    return _native.convolution_prefill(arguments, arguments[_TENSOR_COUNT], arguments[_TENSOR_COUNT + 1 :])
 
 
 def _call(
@@ -157,28 +161,28 @@ def _call(
     op = "causal_conv1d"
     if batch_invariant and context is not None:
         raise ValueError(f"{op}: batch_invariant must be off under a context, where the cuts depend on the packing")
-    silu, state, tensors = _is_silu(op, activation), tensors.initial_state, tensors.autocast()
+    options, state, tensors = Options(silu=_is_silu(op, activation)), tensors.initial_state, tensors.autocast()
     if slots.any_given():
         refuse_context(op, context)
-        output = call_in_place(op, "convolution_prefill", _prefill, tensors, silu, *slots)
+        output = call_in_place(op, "convolution_prefill", _native.convolution_prefill, tensors, options, slots)
         return output, state if output_final_state else None
     if isinstance(state, Tensor) and state.dtype in (torch.bfloat16, torch.float16):
-        tensors = Tensors(*tensors[:4], state.float(), *tensors[5:])
+        tensors = tensors._replace(initial_state=state.float())
     if context is None and is_tracing():
-        output, final_state = torch.ops.deltarelay.convolution(*tensors, silu, bool(output_final_state))
+        output, final_state = torch.ops.deltarelay.convolution(*tensors, *options, bool(output_final_state))
         return output, final_state if output_final_state else None
     if wants_gradient(tensors):
-        results: Results = Convolution.apply(*tensors, silu, context, output_final_state)
+        results: Results = Convolution.apply(*tensors, options, context, output_final_state)
         return results
-    return _native.convolution_forward(tensors, silu, context, output_final_state, False)[:2]
+    return _native.convolution_forward(tensors, options, context, output_final_state, False)[:2]
 
 
 class Convolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Results:
-        tensors = Tensors(*arguments[:_TENSOR_COUNT])
-        ctx.silu, ctx.context, with_state = arguments[_TENSOR_COUNT:]
-        output, final_state, saved = _native.convolution_forward(tensors, ctx.silu, ctx.context, with_state, True)
+        tensors = Tensors._make(arguments[:-3])
+        ctx.options, ctx.context, with_state = arguments[-3:]
+        output, final_state, saved = _native.convolution_forward(tensors, ctx.options, ctx.context, with_state, True)
         ctx.save_for_backward(*tensors.for_backward(), saved)
         ctx.set_materialize_grads(False)
         return output, final_state
@@ -186,12 +190,12 @@ class Convolution(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor | None, grad_final_state: Tensor | None) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        *tensors, saved = ctx.saved_tensors
-        needed = ctx.needs_input_grad
+        *inputs, saved = ctx.saved_tensors
+        tensors, needed = Tensors._make(inputs), ctx.needs_input_grad
 
         def run(context: _native.Context | None) -> tuple[Tensor | None, ...]:
-            incoming = zeros_if_none(grad_output, tensors[0]), grad_final_state
-            return _native.convolution_backward(tuple(tensors), ctx.silu, context, saved, *incoming, needed[_RESIDUAL])
+            incoming = zeros_if_none(grad_output, tensors.x), grad_final_state
+            return _native.convolution_backward(tensors, ctx.options, context, saved, *incoming, needed[_RESIDUAL])
 
         gradients = together(ctx.context, run)
         return gradients + (None,) * (len(needed) - len(gradients))
@@ -200,51 +204,51 @@ class Convolution(torch.autograd.Function):
 # What follows is the same call as operators, for tracers.
 
 
-def _forward(*arguments: Any) -> tuple[Tensor, ...]:
-    silu, with_state = arguments[_TENSOR_COUNT:]
-    results = _native.convolution_forward(arguments[:_TENSOR_COUNT], silu, None, with_state, False)
-    return without_none(results[:2], arguments[0])
+def _forward(tensors: Tensors, options: Options, with_state: bool) -> tuple[Tensor, ...]:
+    return without_none(_native.convolution_forward(tensors, options, None, with_state, False)[:2], tensors.x)
 
 
-def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
-    x, weight, *_, cu_seqlens, _, _, with_state = arguments
+def _fake_forward(tensors: Tensors, options: Options, with_state: bool) -> tuple[Tensor, ...]:
+    x, cu_seqlens = tensors.x, tensors.cu_seqlens
     documents = x.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
-    final_state = x.new_empty((documents, *weight.shape), dtype=torch.float32) if with_state else None
+    final_state = x.new_empty((documents, *tensors.weight.shape), dtype=torch.float32) if with_state else None
     return without_none((fake_like(x), final_state), x)
 
 
-def _backward(*arguments: Any) -> tuple[Tensor, ...]:
-    silu, *others = arguments[_TENSOR_COUNT:]
-    return without_none(_native.convolution_backward(arguments[:_TENSOR_COUNT], silu, None, None, *others), others[0])
+def _backward(tensors: Tensors, options: Options, *others: Any) -> tuple[Tensor, ...]:
+    return without_none(_native.convolution_backward(tensors, options, None, None, *others), tensors.x)
 
 
-def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    x, weight, bias, _, initial_state, *_, with_residual = arguments
-    return without_none(tuple(map(fake_like, (x, weight, bias, x if with_residual else None, initial_state))), x)
+def _fake_backward(
+    tensors: Tensors, options: Options, grad_output: Tensor, grad_final_state: Tensor | None, with_residual: bool
+) -> tuple[Tensor, ...]:
+    models = tensors.x, tensors.weight, tensors.bias, tensors.x if with_residual else None, tensors.initial_state
+    return without_none(tuple(map(fake_like, models)), tensors.x)
 
 
 def _save_for_gradients(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*Tensors(*inputs[:_TENSOR_COUNT]).for_backward())
-    ctx.silu, ctx.with_state = inputs[_TENSOR_COUNT:]
+    tensors, ctx.options, ctx.with_state = grouped(_STRUCTS, inputs)
+    ctx.save_for_backward(*tensors.for_backward())
     ctx.set_materialize_grads(False)
 
 
 def _gradients(ctx: Any, grad_output: Tensor | None, grad_final_state: Tensor | None) -> tuple[Tensor | None, ...]:
     refuse_second_derivative()
-    tensors, needed = ctx.saved_tensors, ctx.needs_input_grad
-    incoming = zeros_if_none(grad_output, tensors[0]), grad_final_state if ctx.with_state else None
-    gradients = torch.ops.deltarelay.convolution_backward(*tensors, ctx.silu, *incoming, needed[_RESIDUAL])
+    tensors, needed = Tensors._make(ctx.saved_tensors), ctx.needs_input_grad
+    incoming = zeros_if_none(grad_output, tensors.x), grad_final_state if ctx.with_state else None
+    gradients = torch.ops.deltarelay.convolution_backward(*tensors, *ctx.options, *incoming, needed[_RESIDUAL])
     return tuple(gradients[index] if each else None for index, each in enumerate(needed))
 
 
-define("convolution", f"{_SCHEMA}, bool output_final_state", 2, _forward, _fake_forward)
+define("convolution", _STRUCTS, "bool output_final_state", 2, _forward, _fake_forward)
 define(
     "convolution_backward",
-    f"{_SCHEMA}, Tensor grad_output, Tensor? grad_final_state, bool with_residual",
+    _STRUCTS,
+    "Tensor grad_output, Tensor? grad_final_state, bool with_residual",
     5,
     _backward,
     _fake_backward,
 )
 define_gradients("convolution", _save_for_gradients, _gradients)
-register_in_place("convolution_update", _SCHEMA, _update, 0)
-register_in_place("convolution_prefill", _SCHEMA, _prefill, 0)
+register_in_place("convolution_update", _STRUCTS, _native.convolution_update, like="x")
+register_in_place("convolution_prefill", _STRUCTS, _native.convolution_prefill, like="x")

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ._gradients import wants_gradient
+from ._schemas import Structs
 from ._tracing import LIBRARY, define, fake_like, is_tracing
 
 
@@ -29,13 +30,16 @@ class Slots(NamedTuple):
         )
 
 
-_SLOTS_SCHEMA = f"{', '.join(f'Tensor? {name}' for name in Slots._fields[:-1])}, int? checkpoint_every"
+NO_SLOTS = Slots()
 
 
-def register_in_place(name: str, schema: str, implementation: Callable[..., Tensor], like: int) -> None:
-    """An operator that takes `schema` and then the slots. Its result has the shape and type of argument `like`."""
-    in_place = schema.replace("Tensor? initial_state", "Tensor(a!)? initial_state")
-    define(name, f"{in_place}, {_SLOTS_SCHEMA}", 1, implementation, lambda *arguments: fake_like(arguments[like]))
+def register_in_place(name: str, structs: Structs, implementation: Callable[..., Tensor], like: str) -> None:
+    """An operator that takes `structs` and then the slots. Its result has the shape and type of tensor `like`."""
+
+    def fake(tensors: Any, *_: Any) -> Tensor | None:
+        return fake_like(getattr(tensors, like))
+
+    define(name, (*structs, Slots), "", 1, implementation, fake, written="initial_state")
     LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
 
 
@@ -52,14 +56,14 @@ class _NoGradient(torch.autograd.Function):
         raise RuntimeError(f"{ctx.op}: a call that overwrites its states has no gradient")
 
 
-def call_in_place(op: str, name: str, eager: Callable[..., Tensor], tensors: Any, *others: Any) -> Tensor:
+def call_in_place(op: str, name: str, eager: Callable[..., Tensor], tensors: Any, options: Any, slots: Slots) -> Tensor:
     """Runs the operator `name`, or its implementation `eager`. The pool is `tensors.initial_state`."""
     if is_tracing():
         if wants_gradient(tensors):
             raise RuntimeError(f"{op}: a call that overwrites its states has no gradient; trace it under no_grad")
-        traced: Tensor = getattr(torch.ops.deltarelay, name)(*tensors, *others)
+        traced: Tensor = getattr(torch.ops.deltarelay, name)(*tensors, *options, *slots)
         return traced
-    output = eager(*tensors, *others)
+    output = eager(tensors, options, slots)
     torch.autograd.graph.increment_version(tensors.initial_state)
     if wants_gradient(tensors):
         output = _NoGradient.apply(op, output, *tensors)

@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from ._schemas import Structs, flat, schema
+
 Result = TypeVar("Result")
 
 LIBRARY = torch.library.Library("deltarelay", "DEF")  # The operators last as long as this object.
@@ -26,16 +28,22 @@ def untraced(function: Callable[..., Result], *arguments: Any) -> Result:
 
 def define(
     name: str,
-    arguments: str,
+    structs: Structs,
+    others: str,
     results: int,
     implementation: Callable[..., Any],
     fake: Callable[..., Any],
     tags: Sequence[torch.Tag] = (),
+    written: str | None = None,
 ) -> None:
-    """Adds `torch.ops.deltarelay.<name>`, which returns so many tensors."""
+    """Adds `torch.ops.deltarelay.<name>`, which returns so many tensors.
+
+    It takes the fields of `structs`, and then what `others` declares. The two functions get the structs whole.
+    """
+    arguments = ", ".join(filter(None, [*schema(structs, written), others]))
     LIBRARY.define(f"{name}({arguments}) -> ({', '.join(['Tensor'] * results)})", tags=tags)
-    LIBRARY.impl(name, implementation, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"deltarelay::{name}", fake, lib=LIBRARY)
+    LIBRARY.impl(name, flat(structs, implementation), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"deltarelay::{name}", flat(structs, fake), lib=LIBRARY)
 
 
 def define_gradients(name: str, save: Callable[..., None], gradients: Callable[..., Any]) -> None:

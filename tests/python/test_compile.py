@@ -17,7 +17,7 @@ import pool_cases
 from deltarelay import _native
 from deltarelay._cli.error_limits import FLOAT32
 from deltarelay._context import context_over
-from deltarelay._delta_rule.arguments import INITIAL_STATE, Options, Tensors
+from deltarelay._delta_rule.arguments import Options, Tensors
 from deltarelay._delta_rule.saved_size import saved_size
 from ranks import on_threads
 
@@ -162,7 +162,7 @@ def test_inductor_does_not_copy_a_pool(device):
     want, memory = pool_cases.actual(case, "decode")
     with mock.patch.object(_native, "decode", wraps=_native.decode) as decode:
         output, _ = torch.compile(case.op("decode"), fullgraph=True)(**arguments)
-    assert decode.call_args.args[0][INITIAL_STATE].data_ptr() == pool.data_ptr()
+    assert decode.call_args.args[0].initial_state.data_ptr() == pool.data_ptr()
     assert_near((output[0], pool), (want, memory[::2]), limit=0)
 
 

@@ -1,4 +1,4 @@
-"""The arguments of a call, in the order in which the compiled module and the registered operators take them."""
+"""The arguments of a call, which the compiled module reads by name. The operators' schemas derive from them."""
 
 from __future__ import annotations
 
@@ -22,7 +22,9 @@ class Tensors(NamedTuple):
     cu_seqlens_cpu: Tensor | None = None
 
     def autocast(self) -> Tensors:
-        return Tensors(autocast(self.q), autocast(self.k), autocast(self.v), *self[3:]) if is_autocasting() else self
+        if not is_autocasting():
+            return self
+        return self._replace(q=autocast(self.q), k=autocast(self.k), v=autocast(self.v))
 
 
 class Options(NamedTuple):
@@ -38,8 +40,7 @@ class Options(NamedTuple):
     batch_invariant: bool = False
 
 
-TENSOR_COUNT = len(Tensors._fields)
-ARGUMENT_COUNT = TENSOR_COUNT + len(Options._fields)
+STRUCTS = Tensors, Options
 # The tensors that have a gradient come first.
 DIFFERENTIABLE_COUNT = Tensors._fields.index("cu_seqlens")
 INITIAL_STATE = Tensors._fields.index("initial_state")

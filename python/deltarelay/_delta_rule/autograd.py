@@ -19,10 +19,12 @@ from .arguments import DIFFERENTIABLE_COUNT, INITIAL_STATE, Options, Tensors
 class DeltaRule(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Results:
-        tensors = arguments[:-3]
+        tensors = Tensors._make(arguments[:-3])
         ctx.options, ctx.context, output_final_state = arguments[-3:]
         output, final_state, saved = _native.forward(tensors, ctx.options, ctx.context, output_final_state, True)
-        ctx.save_for_backward(*tensors[:-1], saved)  # cu_seqlens_cpu has been checked, and is of no further use.
+        if tensors.cu_seqlens_cpu is not None:  # It has been checked, and is of no further use.
+            tensors = tensors._replace(cu_seqlens_cpu=None)
+        ctx.save_for_backward(*tensors, saved)
         # Where heads are split, states travel, so every rank needs their gradients whatever its own loss used.
         ctx.states_travel = ctx.context is not None and ctx.context.splits_heads
         ctx.set_materialize_grads(ctx.states_travel)
@@ -31,13 +33,14 @@ class DeltaRule(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor | None, grad_final_state: Tensor | None) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        *tensors, saved = ctx.saved_tensors
-        needed = ctx.needs_input_grad
+        *inputs, saved = ctx.saved_tensors
+        tensors, needed = Tensors._make(inputs), ctx.needs_input_grad
         with_state = needed[INITIAL_STATE] or ctx.states_travel
 
         def run(context: _native.Context | None) -> tuple[Tensor | None, ...]:
-            incoming = zeros_if_none(grad_output, tensors[2]), grad_final_state
-            return _native.backward((*tensors, None), ctx.options, context, saved, *incoming, with_state)
+            assert tensors.v is not None
+            incoming = zeros_if_none(grad_output, tensors.v), grad_final_state
+            return _native.backward(tensors, ctx.options, context, saved, *incoming, with_state)
 
         gradients = together(ctx.context, run)
         return gradients + (None,) * (len(needed) - DIFFERENTIABLE_COUNT)

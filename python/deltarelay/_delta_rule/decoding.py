@@ -61,17 +61,19 @@ def fused_recurrent_gated_delta_rule(
         g, beta = _with_defaults(op, k, v, g, gk, beta)
     tensors = Tensors(q, k, v, g, beta, initial_state, A_log, dt_bias, cu_seqlens)
     options = Options(
-        gk is not None,
-        scale,
-        use_qk_l2norm_in_kernel,
-        use_beta_sigmoid_in_kernel,
-        allow_neg_eigval,
-        state_v_first,
-        use_gate_in_kernel,
-        lower_bound,
+        kda=gk is not None,
+        scale=scale,
+        use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
+        use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
+        allow_neg_eigval=allow_neg_eigval,
+        state_v_first=state_v_first,
+        use_gate_in_kernel=use_gate_in_kernel,
+        lower_bound=lower_bound,
         batch_invariant=True,
     )
-    slots = Slots(state_indices, has_initial_state, num_accepted_tokens)
+    slots = Slots(
+        state_indices=state_indices, has_initial_state=has_initial_state, num_accepted_tokens=num_accepted_tokens
+    )
     return decode(op, tensors, options, slots, output_final_state, check_values)
 
 
@@ -122,15 +124,17 @@ def fused_recurrent_kda(
     """`chunk_kda` for a few tokens of each sequence. See `fused_recurrent_gated_delta_rule`."""
     tensors = Tensors(q, k, v, g, beta, initial_state, A_log, dt_bias, cu_seqlens)
     options = Options(
-        True,
-        scale,
-        use_qk_l2norm_in_kernel,
-        use_beta_sigmoid_in_kernel,
-        allow_neg_eigval,
-        state_v_first,
-        use_gate_in_kernel,
-        lower_bound,
+        kda=True,
+        scale=scale,
+        use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
+        use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
+        allow_neg_eigval=allow_neg_eigval,
+        state_v_first=state_v_first,
+        use_gate_in_kernel=use_gate_in_kernel,
+        lower_bound=lower_bound,
         batch_invariant=True,
     )
-    slots = Slots(state_indices, has_initial_state, num_accepted_tokens)
+    slots = Slots(
+        state_indices=state_indices, has_initial_state=has_initial_state, num_accepted_tokens=num_accepted_tokens
+    )
     return decode("fused_recurrent_kda", tensors, options, slots, output_final_state, check_values)

@@ -21,7 +21,8 @@ def saved_size(tensors: Tensors, options: Options) -> int | None:
         return None
     sizes = tuple(int(guard_scalar(size)) for size in (*k.shape[2:], *v.shape[2:]))
     per_token, fixed = _bound(options.kda, k.device, k.dtype, sizes)
-    return per_token * k.shape[0] * k.shape[1] + fixed
+    size: int = per_token * k.shape[0] * k.shape[1] + fixed
+    return size
 
 
 @torch.compiler.assume_constant_result

@@ -34,7 +34,7 @@ def state_summary(
     shrunk below rounding may come back as zero, which is faster. `check_values` is as for `chunk_gated_delta_rule`.
     """
     tensors = Tensors(None, k, v, g, beta, cu_seqlens=cu_seqlens).autocast()
-    options = Options(_is_kda(g), allow_fade=allow_fade)
+    options = Options(kda=_is_kda(g), allow_fade=allow_fade)
     if check_values:
         refuse_bad_values("state_summary", tensors, options)
     if is_tracing():
@@ -59,7 +59,7 @@ def state_gradient_summary(
     """G [N, HV, K, V] such that grad_initial_state = M^T @ grad_final_state + G. See `state_summary`."""
     tensors = Tensors(q, k, None, g, beta, cu_seqlens=cu_seqlens).autocast()
     grad_output = autocast(grad_output)
-    options = Options(_is_kda(g), scale, allow_fade=allow_fade)
+    options = Options(kda=_is_kda(g), scale=scale, allow_fade=allow_fade)
     if check_values:
         refuse_bad_values("state_gradient_summary", tensors, options)
     if is_tracing():
@@ -86,9 +86,10 @@ def chunk_transitions(
         The float32 transitions [chunks + N, HV, K, K], and N + 1 offsets: each document's first slot, then the count.
     """
     tensors = Tensors(None, k, None, g, beta, cu_seqlens=cu_seqlens).autocast()
-    options = Options(_is_kda(g), allow_fade=False)
+    options = Options(kda=_is_kda(g), allow_fade=False)
     if check_values:
         refuse_bad_values("chunk_transitions", tensors, options)
-    op = torch.ops.deltarelay.chunk_transitions if is_tracing() else transitions_with_offsets
-    transitions, offsets = op(*tensors, *options, chunk_size)
-    return transitions, offsets
+    if is_tracing():
+        transitions, offsets = torch.ops.deltarelay.chunk_transitions(*tensors, *options, chunk_size)
+        return transitions, offsets
+    return transitions_with_offsets(tensors, options, chunk_size)

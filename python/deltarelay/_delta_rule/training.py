@@ -80,18 +80,23 @@ def chunk_gated_delta_rule(
     """
     tensors = Tensors(q, k, v, g, beta, initial_state, A_log, dt_bias, cu_seqlens, cu_seqlens_cpu)
     options = Options(
-        False,
-        scale,
-        use_qk_l2norm_in_kernel,
-        use_beta_sigmoid_in_kernel,
-        allow_neg_eigval,
-        state_v_first,
-        use_gate_in_kernel,
-        lower_bound,
-        allow_fade,
-        batch_invariant,
+        kda=False,
+        scale=scale,
+        use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
+        use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
+        allow_neg_eigval=allow_neg_eigval,
+        state_v_first=state_v_first,
+        use_gate_in_kernel=use_gate_in_kernel,
+        lower_bound=lower_bound,
+        allow_fade=allow_fade,
+        batch_invariant=batch_invariant,
     )
-    slots = Slots(state_indices, has_initial_state, None, checkpoint_indices, checkpoint_every)
+    slots = Slots(
+        state_indices=state_indices,
+        has_initial_state=has_initial_state,
+        checkpoint_indices=checkpoint_indices,
+        checkpoint_every=checkpoint_every,
+    )
     return call_under(
         "chunk_gated_delta_rule", cp_context, _call, tensors, options, slots, output_final_state, check_values
     )
@@ -141,18 +146,23 @@ def chunk_kda(
         call_under("chunk_kda", cp_context, _refuse_intermediate_states, return_intermediate_states)
     tensors = Tensors(q, k, v, g, beta, initial_state, A_log, dt_bias, cu_seqlens, cu_seqlens_cpu)
     options = Options(
-        True,
-        scale,
-        use_qk_l2norm_in_kernel,
-        use_beta_sigmoid_in_kernel,
-        allow_neg_eigval,
-        state_v_first,
-        use_gate_in_kernel,
-        lower_bound,
-        allow_fade,
-        batch_invariant,
+        kda=True,
+        scale=scale,
+        use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
+        use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
+        allow_neg_eigval=allow_neg_eigval,
+        state_v_first=state_v_first,
+        use_gate_in_kernel=use_gate_in_kernel,
+        lower_bound=lower_bound,
+        allow_fade=allow_fade,
+        batch_invariant=batch_invariant,
     )
-    slots = Slots(state_indices, has_initial_state, None, checkpoint_indices, checkpoint_every)
+    slots = Slots(
+        state_indices=state_indices,
+        has_initial_state=has_initial_state,
+        checkpoint_indices=checkpoint_indices,
+        checkpoint_every=checkpoint_every,
+    )
     return call_under("chunk_kda", cp_context, _call, tensors, options, slots, output_final_state, check_values)
 
 

@@ -1,0 +1,43 @@
+"""An operator takes flat arguments, and the package keeps them in named tuples. The tuples define both forms."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, get_type_hints
+
+from torch import SymInt, Tensor
+
+Structs = Sequence[type[NamedTuple]]
+
+_TYPES = {
+    Tensor: "Tensor",
+    Tensor | None: "Tensor?",
+    bool: "bool",
+    float | None: "float?",
+    int | None: "int?",
+    int | SymInt | None: "SymInt?",
+}
+
+
+def schema(structs: Structs, written: str | None = None) -> list[str]:
+    """The declarations of all the fields, in order. The operator overwrites the optional tensor `written`."""
+    return [
+        f"{'Tensor(a!)?' if name == written else _TYPES[hint]} {name}"
+        for struct in structs
+        for name, hint in get_type_hints(struct).items()
+    ]
+
+
+def grouped(structs: Structs, arguments: Sequence[Any]) -> list[Any]:
+    """Each of `structs`, made from the leading arguments, and then the other arguments."""
+    groups, begin = [], 0
+    for struct in structs:
+        end = begin + len(struct._fields)
+        groups.append(struct._make(arguments[begin:end]))
+        begin = end
+    return [*groups, *arguments[begin:]]
+
+
+def flat(structs: Structs, function: Callable[..., Any]) -> Callable[..., Any]:
+    """From a function of grouped arguments, one of flat ones."""
+    return lambda *arguments: function(*grouped(structs, arguments))

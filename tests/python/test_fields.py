@@ -1,0 +1,40 @@
+"""The compiled module reads every field of the package's named tuples, and by its name."""
+
+from collections import namedtuple
+
+import pytest
+import torch
+
+from deltarelay import _attention, _convolution, _native
+from deltarelay._delta_rule import arguments
+from deltarelay._slots import Slots
+
+X, POOL, SLOTS = torch.ones(1, 1, 1, 1), torch.zeros(1, 1, 1, 1), Slots(state_indices=torch.tensor([0]))
+CALLS = {
+    "delta_rule": (_native.prefill, arguments.Tensors(X, X, X, -X[0], X[0], POOL), arguments.Options(kda=False), SLOTS),
+    "convolution": (
+        _native.convolution_prefill,
+        _convolution.Tensors(X[0], X[0, 0], None, None, POOL[0], None, None),
+        _convolution.Options(silu=True),
+        SLOTS,
+    ),
+    "attention": (
+        lambda *structs: _native.attention_forward(*structs, None),
+        _attention.Tensors(X[0], X[0], X[0], None, None, None),
+        _attention.Options(causal=True, window_left=None, window_right=None, bottom_right=True, scale=None),
+    ),
+}
+
+
+def reversed_fields(struct):
+    return namedtuple("Reversed", struct._fields[::-1])(*struct[::-1])
+
+
+@pytest.mark.parametrize("op", CALLS)
+def test_a_bad_value_in_any_field_is_named_wherever_the_field_stands(op):
+    call, *structs = CALLS[op]
+    for spoiled in structs:
+        for name in spoiled._fields:
+            given = [struct._replace(**{name: "bad"}) if struct is spoiled else struct for struct in structs]
+            with pytest.raises(TypeError, match=f": {name} must be .*, got str"):
+                call(*map(reversed_fields, given))
