@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(kAffineThreads) fold_kernel(const __grid_const
   Block state = load_strip(matrix_of(arguments.first_states, index, head), column);
   for (int stop = 0; stop < stops; ++stop) {
     Block next = load_strip(matrix_of(arguments.states, first_piece + stop, head), column);
-    add_product(next, matrix_of(arguments.transitions, first_piece + stop, head), state, shared_memory<AffineMemory>());
+    next = affine_map(matrix_of(arguments.transitions, first_piece + stop, head), state, next);
     state = next;
     store_strip(matrix_of(arguments.pool, static_cast<int>(sequences.stop_slot(sequence, stop)), head), column, state);
   }

@@ -109,7 +109,8 @@ struct Pass {
     parts = summary_parts(problem, source);
   }
 
-  void summarize(ScanArguments scan, void* stream) const {
+  void summarize(const ScanArguments& common, void* stream) const {
+    ScanArguments scan = common;
     scan.problem = fold.problem;
     const std::size_t flags = static_cast<std::size_t>(scan.summaries.offset.count) * problem.value_heads * kFadeFlags;
     if (scan.summaries.parts > 1) fill_zero(scan.summaries.fades, flags, stream);
