@@ -53,10 +53,19 @@ DELTARELAY_DEVICE void for_each_element(Visitor visit) {
 template <class E>
 DELTARELAY_DEVICE void start_load(Tile<E>& tile, const Panel<E>& panel) {
   if (panel.vectorized) {
-    for_each_vector<E>([&](int row, int column) {
-      const bool valid = row < panel.rows && column < panel.columns;
-      copy_async(tile.at(row, column), valid ? panel.vector_at(row, column) : panel.data, valid);
-    });
+    // The swizzle repeats every eight rows, so both addresses advance by constant steps.
+    constexpr int kPerRow = kTile / kVector<E>;
+    constexpr int kStep = kWarpgroup / kPerRow;
+    const unsigned thread = thread_index();
+    const int row = thread / kPerRow;
+    const int column = thread % kPerRow * kVector<E>;
+    const int rows = column < panel.columns ? panel.rows - row : 0;
+    E* const destination = tile.at(row, column);
+    const E* source = panel.vector_at(row, column);
+    DELTARELAY_UNROLL
+    for (int down = 0; down < kTile; down += kStep, source += kStep * panel.row_stride) {
+      copy_async(destination + down * kTile, down < rows ? source : panel.data, down < rows);
+    }
   } else {
     for_each_element([&](int row, int column) {
       const bool valid = row < panel.rows && column < panel.columns;
