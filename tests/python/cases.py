@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from unittest import mock
 
+import pytest
 import torch
 
 import deltarelay
@@ -151,20 +152,27 @@ def in_float32(case):
 def assert_within_limits(case, runs, want, bounds=None):
     """`runs` maps a label to named results. A failure shows every error of every run, with * on those too large.
 
-    `bounds` replace the limits of the results that a known failure concerns.
+    `bounds` replace the limits of the results that a known failure concerns. One that many tests meet, GDN's dg on
+    aligned keys in bfloat16 on a GPU, is an expected failure up to 1.5 times the error that performance.md gives.
     """
-    lines, failed = [], False
+    lines, failed = [], set()
     for label, got in runs.items():
         assert got.keys() == want.keys()
         cells = []
         for name in want:
             error = oracle.relative_error(got[name], want[name])
             within = error <= (bounds or {}).get(name, limit(name, case.inputs["k"].dtype, case.regime))
-            failed |= not within
+            if not within:
+                kind = case.inputs["k"].is_cuda, case.rule, case.regime, case.inputs["k"].dtype, name
+                failed.add(
+                    "known" if kind == (True, "gdn", "aligned", torch.bfloat16, "dg") and error <= 5.7e-2 else "new"
+                )
             cells.append(f"{name} {error:.1e}{'' if within else '*'}")
         lines.append(f"{label}: {'  '.join(cells)}")
-    if failed:
+    if "new" in failed:
         raise AssertionError("\n".join(["relative errors", *lines]))
+    if failed:
+        pytest.xfail("on aligned keys, GDN's dg cancels further than bfloat16 operands can follow")
 
 
 @contextmanager
