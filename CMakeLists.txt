@@ -25,6 +25,15 @@ target_include_directories(deltarelay_options INTERFACE include src)
 target_compile_options(deltarelay_options INTERFACE
   $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers>)
 
+# Most of a small host source's time goes into the standard headers, so related ones compile as one unit. Their local
+# names must differ. The kernels stay apart, since a unit's size changes what is inlined.
+function(deltarelay_compile_together target group pattern)
+  get_target_property(sources ${target} SOURCES)
+  list(FILTER sources INCLUDE REGEX ${pattern})
+  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${group})
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+endfunction()
+
 # Tests link this archive to reach the internals; users get the shared library. Both lists go by layer, the lowest first.
 add_library(deltarelay_internal STATIC
   src/core/checker.cpp
@@ -83,16 +92,9 @@ target_link_libraries(deltarelay PRIVATE deltarelay_internal Threads::Threads)
 target_link_options(deltarelay PRIVATE
   LINKER:--no-undefined LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
 
-# Most of a small host source's time goes into the standard headers, so related ones compile as one unit. Their local
-# names must differ. The kernels stay apart, since a unit's size changes what is inlined.
-function(deltarelay_compile_together target group pattern)
-  get_target_property(sources ${target} SOURCES)
-  list(FILTER sources INCLUDE REGEX ${pattern})
-  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${group})
-  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-endfunction()
 deltarelay_compile_together(deltarelay_internal plans "^src/(core|interface|plan)/")
 deltarelay_compile_together(deltarelay_internal executors "^src/(launch|parallel)/")
+deltarelay_compile_together(deltarelay_internal cuda "/src/cuda/.*\\.cpp$")
 deltarelay_compile_together(deltarelay ops "^src/")
 
 if(DELTARELAY_PYTHON)

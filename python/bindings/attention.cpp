@@ -11,12 +11,12 @@ namespace {
 
 using namespace nb::literals;
 
-constexpr const char* kOp = "varlen_attention";
+constexpr const char* kAttention = "varlen_attention";
 
 /// From `Tensors` and `Options` in _attention.py.
-AttentionInputs inputs_of(const nb::tuple& tensors, const nb::tuple& options, const Context* context) {
-  const Fields tensor(tensors, kOp);
-  const Fields option(options, kOp);
+AttentionInputs attention_inputs(const nb::tuple& tensors, const nb::tuple& options, const Context* context) {
+  const Fields tensor(tensors, kAttention);
+  const Fields option(options, kAttention);
   return {.q = tensor.view<"q">(),
           .k = tensor.view<"k">(),
           .v = tensor.view<"v">(),
@@ -42,8 +42,8 @@ nb::tuple allocate(AttentionResult& result, std::span<const std::int64_t> shape,
                         allocator.tensor(shape.first(2), DType::float32, result.row_sum));
 }
 
-nb::tuple forward(const nb::tuple& tensors, const nb::tuple& options, const Context* context) {
-  AttentionForward call{.inputs = inputs_of(tensors, options, context)};
+nb::tuple attention_forward(const nb::tuple& tensors, const nb::tuple& options, const Context* context) {
+  AttentionForward call{.inputs = attention_inputs(tensors, options, context)};
   const auto shape = output_shape(call);
   const Allocator allocator(Fields::of<"q">(tensors));
   nb::tuple result = allocate(call.result, shape, call.inputs.q.dtype, allocator);
@@ -51,14 +51,14 @@ nb::tuple forward(const nb::tuple& tensors, const nb::tuple& options, const Cont
   return result;
 }
 
-nb::tuple backward(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& result, nb::handle grad_output,
-                   bool deterministic, const Context* context) {
-  AttentionBackward call{.inputs = inputs_of(tensors, options, context),
-                         .result = result_of(result, kOp),
-                         .grad_output = view_of(grad_output, kOp, "grad_output"),
+nb::tuple attention_backward(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& result,
+                             nb::handle grad_output, bool deterministic, const Context* context) {
+  AttentionBackward call{.inputs = attention_inputs(tensors, options, context),
+                         .result = result_of(result, kAttention),
+                         .grad_output = view_of(grad_output, kAttention, "grad_output"),
                          .deterministic = deterministic};
   const AttentionInputs& inputs = call.inputs;
-  if (!inputs.q.present()) throw_type_error(kOp, "q", "a tensor", nb::none());
+  if (!inputs.q.present()) throw_type_error(kAttention, "q", "a tensor", nb::none());
   const Allocator allocator(Fields::of<"q">(tensors));
   nb::tuple gradients = nb::make_tuple(allocator.like(inputs.q, call.grad_q), allocator.like(inputs.k, call.grad_k),
                                        allocator.like(inputs.v, call.grad_v));
@@ -82,9 +82,9 @@ nb::tuple merge(const nb::tuple& first, const nb::tuple& second, bool wide) {
 }  // namespace
 
 void bind_attention(nb::module_& module) {
-  module.def("attention_forward", &forward, "tensors"_a, "options"_a, "context"_a.none());
-  module.def("attention_backward", &backward, "tensors"_a, "options"_a, "result"_a, "grad_output"_a, "deterministic"_a,
-             "context"_a.none());
+  module.def("attention_forward", &attention_forward, "tensors"_a, "options"_a, "context"_a.none());
+  module.def("attention_backward", &attention_backward, "tensors"_a, "options"_a, "result"_a, "grad_output"_a,
+             "deterministic"_a, "context"_a.none());
   module.def("attention_merge", &merge, "first"_a, "second"_a, "wide"_a);
 }
 

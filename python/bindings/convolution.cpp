@@ -11,11 +11,11 @@ namespace {
 
 using namespace nb::literals;
 
-constexpr const char* kOp = "causal_conv1d";
+constexpr const char* kConvolution = "causal_conv1d";
 
 /// From `Tensors` and `Options` in _convolution.py.
-ConvolutionInputs inputs_of(const nb::tuple& tensors, const nb::tuple& options, const Context* context,
-                            const char* op = kOp, const char* state = "initial_state") {
+ConvolutionInputs convolution_inputs(const nb::tuple& tensors, const nb::tuple& options, const Context* context,
+                                     const char* op = kConvolution, const char* state = "initial_state") {
   const Fields tensor(tensors, op);
   const Fields option(options, op);
   return {.x = tensor.view<"x">(),
@@ -29,11 +29,11 @@ ConvolutionInputs inputs_of(const nb::tuple& tensors, const nb::tuple& options, 
           .context = context};
 }
 
-nb::tuple forward(const nb::tuple& tensors, const nb::tuple& options, const Context* context,
-                  nb::handle output_final_state, bool save) {
-  ConvolutionForward call{.inputs = inputs_of(tensors, options, context),
+nb::tuple convolution_forward(const nb::tuple& tensors, const nb::tuple& options, const Context* context,
+                              nb::handle output_final_state, bool save) {
+  ConvolutionForward call{.inputs = convolution_inputs(tensors, options, context),
                           .save_for_backward = save && context != nullptr};
-  const bool with_final_state = flag(output_final_state, kOp, "output_final_state");
+  const bool with_final_state = flag(output_final_state, kConvolution, "output_final_state");
   const auto shape = state_shape(call);
 
   const Allocator allocator(Fields::of<"x">(tensors));
@@ -45,14 +45,15 @@ nb::tuple forward(const nb::tuple& tensors, const nb::tuple& options, const Cont
   return nb::make_tuple(output, final_state, saved);
 }
 
-nb::tuple backward(const nb::tuple& tensors, const nb::tuple& options, const Context* context, nb::handle saved,
-                   nb::handle grad_output, nb::handle grad_final_state, bool with_residual) {
-  ConvolutionBackward call{.inputs = inputs_of(tensors, options, context),
-                           .grad_output = view_of(grad_output, kOp, "grad_output"),
-                           .grad_final_state = view_of(grad_final_state, kOp, "grad_final_state")};
+nb::tuple convolution_backward(const nb::tuple& tensors, const nb::tuple& options, const Context* context,
+                               nb::handle saved, nb::handle grad_output, nb::handle grad_final_state,
+                               bool with_residual) {
+  ConvolutionBackward call{.inputs = convolution_inputs(tensors, options, context),
+                           .grad_output = view_of(grad_output, kConvolution, "grad_output"),
+                           .grad_final_state = view_of(grad_final_state, kConvolution, "grad_final_state")};
   const ConvolutionInputs& inputs = call.inputs;
-  if (!inputs.x.present()) throw_type_error(kOp, "x", "a tensor", nb::none());
-  if (!saved.is_none()) call.saved = saved_buffer(saved, kOp, inputs.x.device);
+  if (!inputs.x.present()) throw_type_error(kConvolution, "x", "a tensor", nb::none());
+  if (!saved.is_none()) call.saved = saved_buffer(saved, kConvolution, inputs.x.device);
 
   const Allocator allocator(Fields::of<"x">(tensors));
   nb::tuple gradients =
@@ -67,8 +68,8 @@ nb::tuple backward(const nb::tuple& tensors, const nb::tuple& options, const Con
 template <class Call>
 nb::object on_pool(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& slots) {
   constexpr bool kDecodes = std::is_same_v<Call, ConvolutionUpdate>;
-  const char* op = kDecodes ? "causal_conv1d_update" : kOp;
-  Call call{.inputs = inputs_of(tensors, options, nullptr, op, kDecodes ? "cache" : "initial_state"),
+  const char* op = kDecodes ? "causal_conv1d_update" : kConvolution;
+  Call call{.inputs = convolution_inputs(tensors, options, nullptr, op, kDecodes ? "cache" : "initial_state"),
             .slots = slots_of(slots, op)};
   const Allocator allocator(Fields::of<"x">(tensors));
   nb::object output = allocator.like(call.inputs.x, call.output);
@@ -79,10 +80,10 @@ nb::object on_pool(const nb::tuple& tensors, const nb::tuple& options, const nb:
 }  // namespace
 
 void bind_convolution(nb::module_& module) {
-  module.def("convolution_forward", &forward, "tensors"_a, "options"_a, "context"_a.none(),
+  module.def("convolution_forward", &convolution_forward, "tensors"_a, "options"_a, "context"_a.none(),
              "output_final_state"_a.none(), "save"_a);
-  module.def("convolution_backward", &backward, "tensors"_a, "options"_a, "context"_a.none(), "saved"_a.none(),
-             "grad_output"_a, "grad_final_state"_a.none(), "with_residual"_a);
+  module.def("convolution_backward", &convolution_backward, "tensors"_a, "options"_a, "context"_a.none(),
+             "saved"_a.none(), "grad_output"_a, "grad_final_state"_a.none(), "with_residual"_a);
   module.def("convolution_update", &on_pool<ConvolutionUpdate>, "tensors"_a, "options"_a, "slots"_a);
   module.def("convolution_prefill", &on_pool<ConvolutionPrefill>, "tensors"_a, "options"_a, "slots"_a);
 }
