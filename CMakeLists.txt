@@ -81,6 +81,8 @@ add_library(deltarelay SHARED
   src/ops/delta_rule_serving.cpp
   src/ops/documents.cpp
   src/ops/gather.cpp
+  src/ops/logprobs.cpp
+  src/ops/norm.cpp
   src/ops/slots.cpp
   src/ops/values.cpp)
 add_library(deltarelay::deltarelay ALIAS deltarelay)

@@ -74,11 +74,25 @@ void Checker::shape(Argument argument, Shape shape, const char* symbols) const {
   }
 }
 
+void Checker::rows(Argument argument, const char* symbols) const {
+  tensor(argument);
+  if (argument.view.dims == 0 || shape_of(argument.view).back() == 0) {
+    fail(argument.name, " must have shape ", symbols, " with a last size of at least 1, got ", shape_of(argument.view));
+  }
+  floating(argument);
+}
+
 void Checker::floating(Argument argument) const {
   const DType dtype = argument.view.dtype;
   if (dtype != DType::float32 && dtype != DType::bfloat16 && dtype != DType::float16) {
     fail<TypeError>(argument.name, " must be float32, bfloat16 or float16, got ", dtype);
   }
+}
+
+void Checker::integer(Argument argument) const {
+  const DType dtype = argument.view.dtype;
+  if (dtype != DType::int32 && dtype != DType::int64)
+    fail<TypeError>(argument.name, " must be int32 or int64, got ", dtype);
 }
 
 void Checker::dtype(Argument argument, DType dtype) const {
@@ -106,6 +120,18 @@ void Checker::like(Argument argument, Argument model) const {
   }
   same_dtype(argument, model);
   same_device(argument, model);
+}
+
+void Checker::like_or_itself(Argument argument, Argument model) const {
+  like(argument, model);
+  const auto& [name, view] = argument;
+  if (view.data != model.view.data || view.elements() == 0) return;
+  for (int dim = 0; dim < view.dims; ++dim) {
+    if (view.shape[dim] > 1 && view.strides[dim] != model.view.strides[dim]) {
+      fail(name, " overwrites ", model.name, ", so it must have stride ", model.view.strides[dim], " in dimension ",
+           dim, ", got ", view.strides[dim]);
+    }
+  }
 }
 
 void Checker::at_most(const char* name, std::int64_t count, std::int64_t limit, const char* things) const {
@@ -164,9 +190,7 @@ void Checker::buffer(const char* name, Buffer buffer, std::size_t bytes) const {
 void Checker::boundary_tensor(Argument argument) const {
   const auto& [name, view] = argument;
   dims(argument, 1, "[N + 1]");
-  if (view.dtype != DType::int32 && view.dtype != DType::int64) {
-    fail<TypeError>(name, " must be int32 or int64, got ", view.dtype);
-  }
+  integer(argument);
   if (view.shape[0] == 0) fail(name, " must have shape [N + 1], got [0]");
   at_most(name, view.shape[0] - 1, limits::kDocuments, "documents");
 }

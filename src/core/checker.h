@@ -54,12 +54,18 @@ class Checker {
     shape(argument, Shape(expected.begin(), expected.size()), symbols);
   }
 
+  /// Floats in any number of rows, of at least one column.
+  void rows(Argument argument, const char* symbols) const;
+
   void floating(Argument argument) const;
+  void integer(Argument argument) const;
   void dtype(Argument argument, DType dtype) const;
   void same_dtype(Argument argument, Argument model) const;
   void same_device(Argument argument, Argument model) const;
   /// The shape, type and device of `model`.
   void like(Argument argument, Argument model) const;
+  /// For a result that may overwrite `model`: where it starts at the same address, it also has the same strides.
+  void like_or_itself(Argument argument, Argument model) const;
 
   // The sizes in `limits`. `name` is the argument that they come from.
   void at_most(const char* name, std::int64_t count, std::int64_t limit, const char* things) const;

@@ -6,13 +6,17 @@ add_library(deltarelay_cpu OBJECT
   huge_pages.cpp instruction_sets.cpp tensor_kernels.cpp threads.cpp
   attention/kernels.cpp
   convolution/kernels.cpp convolution/strip.cpp
-  delta_rule/decode/kernels.cpp delta_rule/kernels.cpp delta_rule/schedule.cpp)
+  delta_rule/decode/kernels.cpp delta_rule/kernels.cpp delta_rule/schedule.cpp
+  logprobs/kernels.cpp
+  norm/kernels.cpp)
 # Compiled once for each instruction set. Each defines a table of kernels; see tables.h.
 set(table_sources
   affine.cpp
   attention/tasks.cpp
   convolution/rows.cpp
-  delta_rule/decode/step.cpp delta_rule/tasks.cpp)
+  delta_rule/decode/step.cpp delta_rule/tasks.cpp
+  logprobs/rows.cpp
+  norm/rows.cpp)
 
 target_include_directories(deltarelay_cpu PRIVATE ${PROJECT_BINARY_DIR}/src)
 target_link_libraries(deltarelay_cpu PRIVATE deltarelay_options OpenMP::OpenMP_CXX)

@@ -18,8 +18,7 @@ void prefer_huge_pages([[maybe_unused]] Buffer buffer) {
 }
 
 void prefer_huge_pages(const TensorView& view) {
-  if (!view.present() || !(view.is_contiguous() || view.transpose(view.dims - 2, view.dims - 1).is_contiguous()))
-    return;
+  if (view.dims < 2 || !(view.is_contiguous() || view.transpose(view.dims - 2, view.dims - 1).is_contiguous())) return;
   prefer_huge_pages(Buffer{view.data, static_cast<std::size_t>(view.elements()) * element_bytes(view.dtype)});
 }
 

@@ -9,7 +9,7 @@ namespace deltarelay::cpu {
 /// Only a hint: it changes no contents and no pages outside the range, and does nothing on other systems.
 void prefer_huge_pages(Buffer buffer);
 
-/// For a view with two or more dimensions. Does nothing if it has gaps.
+/// Does nothing if the view has gaps, or fewer than two dimensions.
 void prefer_huge_pages(const TensorView& view);
 
 }  // namespace deltarelay::cpu

@@ -8,11 +8,15 @@
 #include "cpu/convolution/kernels.h"
 #include "cpu/delta_rule/decode/kernels.h"
 #include "cpu/delta_rule/kernels.h"
+#include "cpu/logprobs/kernels.h"
+#include "cpu/norm/kernels.h"
 #include "cpu/tensor_kernels.h"
 #include "cuda/attention/kernels.h"
 #include "cuda/backend.h"
 #include "cuda/convolution/kernels.h"
 #include "cuda/delta_rule/decode/kernels.h"
+#include "cuda/logprobs/kernels.h"
+#include "cuda/norm/kernels.h"
 
 namespace deltarelay {
 namespace {
@@ -41,8 +45,13 @@ Backend cuda_backend(const Checker& check, Argument argument) {
     check.fail(argument.name, " must be on a GPU of compute capability 8.0 or later, got ", properties.name, " (",
                properties.major, ".", properties.minor, ")");
   }
-  return {cuda::delta_rule_kernels(chosen_kernel_family(check)), cuda::tensor_kernels(), cuda::convolution_kernels(),
-          cuda::decode_kernels(), cuda::attention_kernels(chosen_kernel_family(check))};
+  return {cuda::delta_rule_kernels(chosen_kernel_family(check)),
+          cuda::tensor_kernels(),
+          cuda::convolution_kernels(),
+          cuda::decode_kernels(),
+          cuda::attention_kernels(chosen_kernel_family(check)),
+          cuda::norm_kernels(),
+          cuda::logprobs_kernels()};
 }
 #else
 Backend cuda_backend(const Checker& check, Argument argument) {
@@ -67,9 +76,10 @@ cpu::InstructionSet chosen_instruction_set(const Checker& check) {
 Backend backend_for(const Checker& check, Argument argument) {
   if (argument.view.device.type == DeviceType::cuda) return cuda_backend(check, argument);
   const cpu::InstructionSet instruction_set = chosen_instruction_set(check);
-  return {cpu::delta_rule_kernels(instruction_set), cpu::tensor_kernels(instruction_set),
+  return {cpu::delta_rule_kernels(instruction_set),  cpu::tensor_kernels(instruction_set),
           cpu::convolution_kernels(instruction_set), cpu::decode_kernels(instruction_set),
-          cpu::attention_kernels(instruction_set)};
+          cpu::attention_kernels(instruction_set),   cpu::norm_kernels(instruction_set),
+          cpu::logprobs_kernels(instruction_set)};
 }
 
 }  // namespace deltarelay

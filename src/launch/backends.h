@@ -7,6 +7,8 @@
 #include "interface/convolution_kernels.h"
 #include "interface/decode_kernels.h"
 #include "interface/delta_rule_kernels.h"
+#include "interface/logprobs_kernels.h"
+#include "interface/norm_kernels.h"
 #include "interface/tensor_kernels.h"
 
 namespace deltarelay {
@@ -17,6 +19,8 @@ struct Backend {
   const ConvolutionKernels& convolution;
   const DecodeKernels& decode;
   const AttentionKernels& attention;
+  const NormKernels& norm;
+  const LogprobsKernels& logprobs;
 };
 
 /// Fails unless this build and this machine can run on the argument's device.

@@ -78,13 +78,7 @@ class Launcher {
     if (live_) backend_.convolution.run(params, execution_);
   }
 
-  void run(const ConvolutionBackwardParams& params) {
-    if (live_) {
-      backend_.convolution.run(params, execution_);
-    } else {
-      kernel_bytes_ = std::max(kernel_bytes_, backend_.convolution.workspace_bytes(params));
-    }
-  }
+  void run(const ConvolutionBackwardParams& params) { run_or_size(backend_.convolution, params); }
 
   void run(const ConvolutionUpdateParams& params) {
     if (live_) backend_.convolution.run(params, execution_);
@@ -111,6 +105,14 @@ class Launcher {
     if (live_) backend_.attention.run(params, execution_);
   }
 
+  void run(const GatedNormForward& call) { run_or_size(backend_.norm, call); }
+  void run(const GatedNormBackward& call) { run_or_size(backend_.norm, call); }
+  void run(const LogprobsForward& call) { run_or_size(backend_.logprobs, call); }
+
+  void run(const LogprobsBackward& call) {
+    if (live_) backend_.logprobs.run(call, execution_);
+  }
+
   void affine(const AffineParams& params) const {
     if (live_) backend_.tensor.affine(params, execution_);
   }
@@ -132,6 +134,15 @@ class Launcher {
       : backend_(backend_for(check, model)), device_(model.view.device), execution_{.threads = threads} {
     if (threads < 0) check.fail("threads must be at least 0, got ", threads);
     check.at_most("a call", threads, limits::kThreads, "threads");
+  }
+
+  template <class Kernels, class Params>
+  void run_or_size(const Kernels& kernels, const Params& params) {
+    if (live_) {
+      kernels.run(params, execution_);
+    } else {
+      kernel_bytes_ = std::max(kernel_bytes_, kernels.workspace_bytes(params));
+    }
   }
 
   template <class Params>

@@ -1,7 +1,7 @@
 // The convolution one element at a time: for states, and for widths and addresses that the streaming kernels refuse.
 #pragma once
 
-#include "cuda/device/numbers.cuh"
+#include "cuda/device/lanes.cuh"
 #include "interface/convolution_documents.h"
 
 namespace deltarelay::cuda::convolution {
@@ -21,8 +21,6 @@ using ForwardArguments = Arguments<ConvolutionForwardParams>;
 using BackwardArguments = Arguments<ConvolutionBackwardParams>;
 
 DELTARELAY_DEVICE int64_t grid_thread() { return static_cast<int64_t>(block_index()) * kThreads + thread_index(); }
-
-DELTARELAY_DEVICE float logistic(float z) { return reciprocal_approx(1 + exp2_approx(-kLog2E * z)); }
 
 DELTARELAY_DEVICE float silu_slope(float z) {
   const float gate = logistic(z);
