@@ -4,6 +4,7 @@ add_subdirectory(kernels)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
   add_subdirectory(cuda)
   add_subdirectory(convolution)
+  add_subdirectory(rows)
 endif()
 add_subdirectory(attention)
 

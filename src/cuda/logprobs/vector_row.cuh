@@ -47,12 +47,9 @@ class VectorRow {
 
   DELTARELAY_DEVICE void store(int64_t vector, const Lanes<E>& lanes) const {
     if (is_whole(vector)) {
-      *address(vector) = lanes.pack();
+      __stcs(address(vector), lanes.pack());  // nvcc splits a plain store here into four.
     } else if (reaches(vector)) {
-      DELTARELAY_UNROLL
-      for (int i = 0; i < kEach; ++i) {
-        if (has(start(vector) + i)) data_[(start(vector) + i) * stride_] = from_float<E>(lanes.at[i]);
-      }
+      scatter(data_, size_, stride_, start(vector), lanes.pack());
     }
   }
 
@@ -79,6 +76,15 @@ class VectorRow {
       if (has(start(vector) + i)) lanes.at[i] = to_float(data_[(start(vector) + i) * stride_]);
     }
     return lanes.pack();
+  }
+
+  /// Rare, so one copy serves every store.
+  static DELTARELAY_CALLED void scatter(E* data, int64_t size, int64_t stride, int64_t first, uint4 packed) {
+    const Lanes<E> lanes = Lanes<E>::unpack(packed);
+    DELTARELAY_UNROLL
+    for (int i = 0; i < kEach; ++i) {
+      if (first + i >= 0 && first + i < size) data[(first + i) * stride] = from_float<E>(lanes.at[i]);
+    }
   }
 
   E* data_;

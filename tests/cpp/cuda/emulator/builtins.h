@@ -41,6 +41,7 @@ inline uint32_t __float_as_uint(float x) { return std::bit_cast<uint32_t>(x); }
 inline float __uint_as_float(uint32_t x) { return std::bit_cast<float>(x); }
 inline int __popc(uint32_t x) { return std::popcount(x); }
 
+inline void __stcs(uint4* destination, uint4 x) { *destination = x; }
 inline void atomicAdd(float* sum, float x) { *sum += x; }
 
 inline void __syncthreads() { emulator::meet_barrier(0, static_cast<int>(blockDim.x), true); }
