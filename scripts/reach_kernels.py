@@ -10,6 +10,7 @@ import argparse
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -117,6 +118,21 @@ def convolution(device: str) -> Results:
     yield from convolve(Inputs(device, torch.float32), 37, 5)
 
 
+def norm(device: str) -> Results:
+    """Rows within a warp, rows of several warps, and rows that go element by element."""
+    make = Inputs(device, torch.bfloat16)
+    for size in (128, 2048, 37, 1001):
+        yield from differentiated(dr.gated_rms_norm, [make.normal(35, size), make.normal(35, size), make.floats(size)])
+
+
+def logprobs(device: str) -> Results:
+    """Unaligned rows of two parts, whose gradient is aligned otherwise, and then alike."""
+    make = Inputs(device, torch.bfloat16)
+    logits, targets = make.normal(3, 70001)[:, 2:], make.indices([69998, -1, 0])
+    for overwrite in (False, True):
+        yield from differentiated(partial(dr.target_logprobs, targets=targets, overwrite_logits=overwrite), [logits])
+
+
 def decoding(device: str) -> Results:
     make = Inputs(device, torch.bfloat16)
     for rule, (key_size, value_size) in itertools.product(RULES, [(128, 128), (40, 22)]):
@@ -170,6 +186,8 @@ FAMILIES = {
         delta_rule_hopper,
         delta_rule_parts,
         convolution,
+        norm,
+        logprobs,
         decoding,
         attention_general,
         attention_hopper,

@@ -9,5 +9,7 @@ void bind_context(nanobind::module_& module);
 void bind_convolution(nanobind::module_& module);
 void bind_delta_rule(nanobind::module_& module);
 void bind_forecast(nanobind::module_& module);
+void bind_logprobs(nanobind::module_& module);
+void bind_norm(nanobind::module_& module);
 
 }  // namespace deltarelay::python

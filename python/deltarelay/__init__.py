@@ -7,7 +7,9 @@ from ._convolution import causal_conv1d, causal_conv1d_update
 from ._delta_rule.decoding import fused_recurrent_gated_delta_rule, fused_recurrent_kda
 from ._delta_rule.summaries import chunk_transitions, state_gradient_summary, state_summary
 from ._delta_rule.training import chunk_gated_delta_rule, chunk_kda
+from ._logprobs import target_logprobs
 from ._native import version as __version__
+from ._norm import gated_rms_norm
 
 __all__ = [
     "Context",
@@ -21,9 +23,11 @@ __all__ = [
     "compat",
     "fused_recurrent_gated_delta_rule",
     "fused_recurrent_kda",
+    "gated_rms_norm",
     "hf",
     "merge_attention",
     "state_gradient_summary",
     "state_summary",
+    "target_logprobs",
     "varlen_attention",
 ]

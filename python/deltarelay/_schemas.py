@@ -13,6 +13,7 @@ _TYPES = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
     bool: "bool",
+    float: "float",
     float | None: "float?",
     int | None: "int?",
     int | SymInt | None: "SymInt?",

@@ -136,3 +136,17 @@ def softmax_attention(
         maxima.append(maximum)
         sums.append(total)
     return torch.cat(outputs), torch.cat(maxima), torch.cat(sums)
+
+
+def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float = 1e-6, activation: str = "silu") -> Tensor:
+    """x, gate: [..., D]; weight: [D]."""
+    x, gate = x.double(), gate.double()
+    activated = gate.sigmoid() if activation == "sigmoid" else gate * gate.sigmoid()
+    return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * weight.double() * activated
+
+
+def target_logprobs(logits: Tensor, targets: Tensor) -> Tensor:
+    """logits: [..., V]; targets: [...]. A negative target gives 0, whatever its row holds."""
+    ignored = targets[..., None] < 0
+    logprobs = logits.double().masked_fill(ignored, 0).log_softmax(-1)
+    return logprobs.gather(-1, targets[..., None].long().clamp_min(0)).masked_fill(ignored, 0)[..., 0]

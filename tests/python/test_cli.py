@@ -9,7 +9,7 @@ import torch
 
 import deltarelay
 import oracle
-from deltarelay._cli.bench import attention, command, convolution, decoding, implementations
+from deltarelay._cli.bench import attention, command, convolution, decoding, implementations, row_ops
 from deltarelay._cli.error_limits import FLOAT32
 from deltarelay._cli.main import main
 from deltarelay._cli.workloads import Shape, make_inputs
@@ -48,6 +48,17 @@ def test_bench_compares_the_convolution_with_a_copy(device, tmp_path, capsys, mo
     rows = json.loads(path.read_text())["rows"]
     assert [row["forward_share"] > 0 and row["backward_share"] > 0 for row in rows] == [True, True]
     assert capsys.readouterr().out.count("%") == 4
+
+
+@pytest.mark.parametrize(("mode", "shapes"), [("--norm", 6), ("--logprobs", 1)])
+def test_bench_compares_the_ops_on_rows_with_a_copy(device, mode, shapes, tmp_path, capsys, monkeypatch):
+    monkeypatch.setitem(row_ops.NORM_TOKENS, device, 2)
+    monkeypatch.setitem(row_ops.LOGITS, device, [(3, 101)])
+    path = tmp_path / "results.json"
+    assert main(["bench", mode, "--device", device, "--dtypes", "float16", "--repeats", "1", "--json", str(path)]) == 0
+    rows = json.loads(path.read_text())["rows"]
+    assert [row["forward_share"] > 0 and row["backward_share"] > 0 for row in rows] == [True] * shapes
+    assert capsys.readouterr().out.count("%") == 2 * shapes
 
 
 def test_bench_compares_attention_with_pytorch(device, tmp_path, monkeypatch):

@@ -186,6 +186,9 @@ def test_every_operator_passes_opcheck(device, rule):
         cases.actual(case)
         convolution_cases.actual(convolution_cases.make_case(device, [3, 5]))
         pool_cases.DECODERS[rule](q, k, v, g=g, beta=beta, output_final_state=True)
+        x, gate, weight = (each.clone().requires_grad_() for each in (q, k, k[0, 0, 0]))
+        targets = torch.tensor([3, -1], device=device).expand(1, 9, 2)
+        deltarelay.target_logprobs(deltarelay.gated_rms_norm(x, gate, weight).clone(), targets).sum().backward()
         deltarelay.state_summary(k, v, g, beta)
         deltarelay.state_gradient_summary(q, k, g, beta, v)
         deltarelay.chunk_transitions(k, g, beta, 4)
@@ -196,7 +199,7 @@ def test_every_operator_passes_opcheck(device, rule):
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("deltarelay::")}
     assert {operator.name() for operator in recorder.calls} == registered
     for operator, arguments in recorder.calls.items():
-        if rule == "kda" and ("convolution" in operator.name() or "attention" in operator.name()):
+        if rule == "kda" and any(op in operator.name() for op in ("convolution", "attention", "norm", "logprobs")):
             continue  # They got the same arguments for GDN.
         if operator.name().endswith("backward"):
             arguments = [x.detach() if isinstance(x, torch.Tensor) else x for x in arguments]

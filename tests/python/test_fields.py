@@ -5,7 +5,7 @@ from collections import namedtuple
 import pytest
 import torch
 
-from deltarelay import _attention, _convolution, _native
+from deltarelay import _attention, _convolution, _logprobs, _native, _norm
 from deltarelay._delta_rule import arguments
 from deltarelay._slots import Slots
 
@@ -23,6 +23,8 @@ CALLS = {
         _attention.Tensors(X[0], X[0], X[0], None, None, None),
         _attention.Options(causal=True, window_left=None, window_right=None, bottom_right=True, scale=None),
     ),
+    "norm": (_native.norm_forward, _norm.Tensors(X, X, X[0, 0, 0]), _norm.Options(eps=1, silu=True)),
+    "logprobs": (_native.logprobs_forward, _logprobs.Tensors(X[0, 0], torch.tensor([0]))),
 }
 
 

@@ -38,10 +38,12 @@ fused_recurrent_kda(q, k, v, g, beta, A_log=None, dt_bias=None, scale=None, init
     output_final_state=False, use_qk_l2norm_in_kernel=False, use_gate_in_kernel=False,
     use_beta_sigmoid_in_kernel=False, allow_neg_eigval=False, lower_bound=None, state_v_first=False,
     cu_seqlens=None, *, state_indices=None, has_initial_state=None, num_accepted_tokens=None, check_values=False)
+gated_rms_norm(x, gate, weight, eps=1e-06, activation='silu')
 merge_attention(parts)
 state_gradient_summary(q, k, g, beta, grad_output, scale=None, cu_seqlens=None, *, allow_fade=False,
     check_values=False)
 state_summary(k, v, g, beta, cu_seqlens=None, *, allow_fade=False, check_values=False)
+target_logprobs(logits, targets, *, overwrite_logits=False)
 varlen_attention(q, k, v, cu_seqlens_q=None, cu_seqlens_k=None, causal=False, window=(None, None),
     bottom_right=True, mask=None, scale=None, return_stats=False, cp_context=None)
 Context.gather(self, local, dim=1)

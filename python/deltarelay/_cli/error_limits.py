@@ -17,7 +17,7 @@ class Limits(NamedTuple):
 
 
 FLOAT32 = 2e-5
-# By regime. The convolution and attention take those of "typical".
+# By regime. The other ops take those of "typical".
 SIXTEEN_BIT = {
     "typical": Limits(5e-3, 8e-3, 8e-3),
     "steep": Limits(5e-3, 8e-3, 8e-3),

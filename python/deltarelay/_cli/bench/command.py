@@ -20,7 +20,7 @@ import torch
 from ... import _native
 from ..options import chosen_device, positive
 from ..workloads import CPU_SHAPES, GPU_SHAPES, REGIMES, Shape, make_inputs
-from . import attention, convolution, decoding, implementations, planning, report
+from . import attention, convolution, decoding, implementations, planning, report, row_ops
 from .implementations import PEER_DISTRIBUTIONS, Operation
 from .report import Row
 from .timing import Call, Floor, Timer
@@ -32,7 +32,19 @@ _DELTA_RULE_OPTIONS = (
     *("fla_replay", "fla_skip_triton_check", "precompile"),
 )
 # Which of those each reads.
-_OTHER_MODES = {"attention": ("as_rank",), "decode": ("peers",), "convolution": (), "planning": ()}
+_OTHER_MODES = {
+    "attention": ("as_rank",),
+    "decode": ("peers",),
+    "convolution": (),
+    "norm": (),
+    "logprobs": (),
+    "planning": (),
+}
+_AGAINST_A_COPY: dict[str, tuple[str, Callable[..., Iterator[convolution.Row | row_ops.Row]]]] = {
+    "convolution": (convolution.HEADER, convolution.rows),
+    "norm": (row_ops.HEADER, row_ops.norm_rows),
+    "logprobs": (row_ops.HEADER, row_ops.logprobs_rows),
+}
 
 Prepare = Callable[[Shape], Operation]
 
@@ -56,6 +68,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", metavar="FILE", help="also write the results here")
     instead = parser.add_mutually_exclusive_group().add_argument
     instead("--convolution", action="store_true", help="time causal_conv1d against a copy instead")
+    instead("--norm", action="store_true", help="time gated_rms_norm against a copy instead")
+    instead("--logprobs", action="store_true", help="time target_logprobs against a copy instead")
     instead("--attention", nargs="*", choices=attention.SHAPES, metavar="SHAPE", help="time varlen_attention instead")
     instead("--decode", action="store_true", help="time one token of many sequences against a copy instead")
     instead("--planning", action="store_true", help="time building a context for 1,024 ranks instead")
@@ -213,7 +227,7 @@ def run(arguments: argparse.Namespace) -> int:
 
         setting = _setting(arguments, floor)
         print("; ".join(f"{key}: {value}" for key, value in setting.items()))
-        rows: list[Row | attention.Row | convolution.Row | decoding.Row | planning.Row] = []
+        rows: list[Row | attention.Row | convolution.Row | decoding.Row | planning.Row | row_ops.Row] = []
         try:
             if arguments.planning:
                 rows += (plans := planning.rows(timer))
@@ -231,9 +245,11 @@ def run(arguments: argparse.Namespace) -> int:
                     rows.append(step)
                     print(step.line(), flush=True)
                 return 0
-            if arguments.convolution:
-                print(f"Times are in milliseconds.\n\n{convolution.HEADER}")
-                for row in convolution.rows(arguments.device, arguments.dtypes, timer, floor):
+            for mode, (header, measure) in _AGAINST_A_COPY.items():
+                if not getattr(arguments, mode):
+                    continue
+                print(f"Times are in milliseconds.\n\n{header}")
+                for row in measure(arguments.device, arguments.dtypes, timer, floor):
                     rows.append(row)
                     print(row.line(), flush=True)
                 return 0

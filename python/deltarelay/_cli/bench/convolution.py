@@ -48,11 +48,7 @@ def _measure(name: str, boundaries: list[int], dtype: str, device: str, timer: T
     def forward() -> torch.Tensor:
         return causal_conv1d(x, weight, bias, activation="silu", cu_seqlens=cu_seqlens)[0]
 
-    output = forward()
-    grad_output = torch.randn_like(output)
-    with torch.no_grad():
-        forward_ms = timer.flushed(forward)
-    backward_ms = timer.flushed(lambda: torch.autograd.grad(output, leaves, grad_output, retain_graph=True))
+    forward_ms, backward_ms = timer.passes(forward, leaves)
     # A forward reads x and writes the output. A backward reads x and the output's gradient, and writes that of x.
     once_ms = x.nbytes / floor.bytes_per_ms
     return Row(

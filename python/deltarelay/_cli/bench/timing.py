@@ -63,6 +63,14 @@ class Timer:
         self._wait()
         return statistics.median(times or [start.elapsed_time(end) for start, end in events])
 
+    def passes(self, forward: Callable[[], Tensor], leaves: Sequence[Tensor]) -> tuple[float, float]:
+        """A forward and its backward, each alone and `flushed`."""
+        output = forward()
+        grad_output = torch.randn_like(output)
+        with torch.no_grad():
+            forward_ms = self.flushed(forward)
+        return forward_ms, self.flushed(lambda: torch.autograd.grad(output, leaves, grad_output, retain_graph=True))
+
     def peak_mib(self, call: Call) -> float | None:
         """What the call allocates beyond what exists already. Only a GPU's allocator keeps count."""
         if not self._gpu:
