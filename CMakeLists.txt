@@ -82,6 +82,7 @@ add_library(deltarelay SHARED
   src/ops/documents.cpp
   src/ops/gather.cpp
   src/ops/logprobs.cpp
+  src/ops/mixer.cpp
   src/ops/norm.cpp
   src/ops/slots.cpp
   src/ops/values.cpp)

@@ -8,6 +8,7 @@
 #include "deltarelay/error.h"
 #include "deltarelay/limits.h"
 #include "deltarelay/logprobs.h"
+#include "deltarelay/mixer.h"
 #include "deltarelay/norm.h"
 #include "deltarelay/serving.h"
 #include "deltarelay/system.h"

@@ -10,6 +10,7 @@ void bind_convolution(nanobind::module_& module);
 void bind_delta_rule(nanobind::module_& module);
 void bind_forecast(nanobind::module_& module);
 void bind_logprobs(nanobind::module_& module);
+void bind_mixer(nanobind::module_& module);
 void bind_norm(nanobind::module_& module);
 
 }  // namespace deltarelay::python

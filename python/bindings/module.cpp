@@ -50,5 +50,6 @@ NB_MODULE(_native, module) {  // NOLINT: the macro's own signature
   bind_delta_rule(module);
   bind_forecast(module);
   bind_logprobs(module);
+  bind_mixer(module);
   bind_norm(module);
 }

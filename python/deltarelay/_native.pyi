@@ -151,6 +151,24 @@ def convolution_backward(
     grad_final_state: Tensor | None,
     with_residual: bool,
 ) -> tuple[Tensor | None, ...]: ...
+def mixer_forward(
+    tensors: tuple[Any, ...],
+    options: tuple[Any, ...],
+    context: Context | None,
+    output_final_state: bool,
+    save: bool,
+    saved_size: int | None = None,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]: ...
+def mixer_backward(
+    tensors: tuple[Any, ...],
+    options: tuple[Any, ...],
+    context: Context | None,
+    saved: Tensor,
+    grad_output: Tensor,
+    grad_final_state: Tensor | None,
+    grad_final_conv_state: Tensor | None,
+) -> tuple[Tensor | None, ...]: ...
+def mixer_saved_size(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> SavedSize: ...
 def norm_forward(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> Tensor: ...
 def norm_backward(
     tensors: tuple[Any, ...], options: tuple[Any, ...], grad_output: Tensor, with_weight: bool

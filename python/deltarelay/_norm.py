@@ -41,11 +41,9 @@ def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float = 1e-6, a
     Returns:
         A contiguous tensor of the shape and type of x.
     """
-    if activation not in ("silu", "swish", "sigmoid"):
-        raise ValueError(f"gated_rms_norm: activation must be 'silu', 'swish' or 'sigmoid', got {activation!r}")
     if is_autocasting():
         x, gate = autocast(x), autocast(gate)
-    tensors, options = Tensors(x, gate, weight), Options(eps=eps, silu=activation != "sigmoid")
+    tensors, options = Tensors(x, gate, weight), Options(eps=eps, silu=is_silu("gated_rms_norm", activation))
     output: Tensor
     if is_tracing():
         output = torch.ops.deltarelay.gated_norm(*tensors, *options)
@@ -54,6 +52,12 @@ def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float = 1e-6, a
     else:
         output = _native.norm_forward(tensors, options)
     return output
+
+
+def is_silu(op: str, activation: str) -> bool:
+    if activation not in ("silu", "swish", "sigmoid"):
+        raise ValueError(f"{op}: activation must be 'silu', 'swish' or 'sigmoid', got {activation!r}")
+    return activation != "sigmoid"
 
 
 class GatedNorm(torch.autograd.Function):

@@ -57,3 +57,8 @@ def without_none(results: tuple[Tensor | None, ...], model: Tensor) -> tuple[Ten
 
 def fake_like(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.new_empty(tensor.shape)
+
+
+def fake_saved(model: Tensor, size: int | None) -> Tensor:
+    """What a forward saves. Without a size, the back end decides."""
+    return model.new_empty(torch.library.get_ctx().new_dynamic_size() if size is None else size, dtype=torch.uint8)

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/views.h"
 #include "deltarelay/tensor.h"
 
 namespace deltarelay {
@@ -11,6 +12,10 @@ namespace deltarelay {
 /// An array's offset depends only on what was taken before it, so a copy of the buffer has the same layout.
 class Arena {
  public:
+  /// Offsets are multiples of this, so arrays start on a GPU's cache lines if the buffer does.
+  static constexpr std::size_t kStep = 256;
+  static_assert(kStep % Buffer::kAlignment == 0);
+
   Arena() = default;
   explicit Arena(Buffer buffer) : buffer_(buffer) {}
 
@@ -30,6 +35,11 @@ class Arena {
     return view;
   }
 
+  /// Contiguous, with the shape, type and device of `model`.
+  TensorView take_like(const TensorView& model) {
+    return contiguous_like(model, take<std::byte>(model.elements() * element_bytes(model.dtype)));
+  }
+
   /// The size of a buffer that holds everything taken so far.
   [[nodiscard]] std::size_t bytes() const { return used_; }
 
@@ -40,10 +50,6 @@ class Arena {
   }
 
  private:
-  /// Offsets are multiples of this, so arrays start on a GPU's cache lines if the buffer does.
-  static constexpr std::size_t kStep = 256;
-  static_assert(kStep % Buffer::kAlignment == 0);
-
   Buffer buffer_;
   std::size_t used_ = 0;
 };

@@ -48,11 +48,7 @@ class Launcher {
   Arena& arena() { return arena_; }
 
   /// Contiguous, with the shape and type of `model`.
-  TensorView take_like(const TensorView& model) { return take_like(model, arena_); }
-
-  static TensorView take_like(const TensorView& model, Arena& arena) {
-    return contiguous_like(model, arena.take<std::byte>(model.elements() * element_bytes(model.dtype)));
-  }
+  TensorView take_like(const TensorView& model) { return arena_.take_like(model); }
 
   /// For `SharedSummary::ranges`.
   Buffer take_range_summaries(const DeltaRuleProblem& problem) {

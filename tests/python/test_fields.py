@@ -7,6 +7,7 @@ import torch
 
 from deltarelay import _attention, _convolution, _logprobs, _native, _norm
 from deltarelay._delta_rule import arguments
+from deltarelay._mixer import arguments as mixer
 from deltarelay._slots import Slots
 
 X, POOL, SLOTS = torch.ones(1, 1, 1, 1), torch.zeros(1, 1, 1, 1), Slots(state_indices=torch.tensor([0]))
@@ -22,6 +23,11 @@ CALLS = {
         lambda *structs: _native.attention_forward(*structs, None),
         _attention.Tensors(X[0], X[0], X[0], None, None, None),
         _attention.Options(causal=True, window_left=None, window_right=None, bottom_right=True, scale=None),
+    ),
+    "mixer": (
+        lambda *structs: _native.mixer_forward(*structs, None, False, False),
+        mixer.Tensors(torch.ones(1, 1, 3), X[0], X[0], X, torch.ones(3, 1)),
+        mixer.Options(key_heads=1, recompute=True),
     ),
     "norm": (_native.norm_forward, _norm.Tensors(X, X, X[0, 0, 0]), _norm.Options(eps=1, silu=True)),
     "logprobs": (_native.logprobs_forward, _logprobs.Tensors(X[0, 0], torch.tensor([0]))),

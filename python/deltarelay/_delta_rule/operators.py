@@ -12,7 +12,7 @@ from .._arguments import on_host
 from .._gradients import refuse_second_derivative, zeros_if_none
 from .._schemas import grouped
 from .._slots import NO_SLOTS
-from .._tracing import define, define_gradients, fake_like, without_none
+from .._tracing import define, define_gradients, fake_like, fake_saved, without_none
 from .arguments import DIFFERENTIABLE_COUNT, STRUCTS, Options, Tensors
 
 
@@ -33,11 +33,7 @@ def _fake_forward(
 ) -> tuple[Tensor, ...]:
     assert tensors.v is not None
     final_state = _fake_state(tensors, tensors.v.shape[3], options.state_v_first) if output_final_state else None
-    saved = None
-    if save:  # Without a size, the back end decides.
-        saved = tensors.k.new_empty(
-            torch.library.get_ctx().new_dynamic_size() if size is None else size, dtype=torch.uint8
-        )
+    saved = fake_saved(tensors.k, size) if save else None
     return without_none((fake_like(tensors.v), final_state, saved), tensors.k)
 
 

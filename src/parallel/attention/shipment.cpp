@@ -48,7 +48,7 @@ bool are_equal(const std::vector<Range>& first, const std::vector<Range>& second
 
 Shipment::Selection Shipment::take_packed(const TensorView& working, const Parcel& parcel) {
   const std::int64_t rows = total_size(parcel.rows);
-  return all_heads(Launcher::take_like(resized(working, 0, rows), arena_), {{0, rows}});
+  return all_heads(arena_.take_like(resized(working, 0, rows)), {{0, rows}});
 }
 
 void Shipment::add_worker_message(const Parcel& parcel, const TensorView& working, bool sent) {

@@ -25,7 +25,7 @@ class Shipment {
   /// Contiguous memory for this worker's part of a tensor like `held`.
   static TensorView take_working(const Route& route, const HeadShares& heads, const TensorView& held, Arena& arena) {
     const TensorView model = resized(resized(held, 0, route.working_rows), 1, total_size(heads.front()));
-    return Launcher::take_like(model, arena);
+    return arena.take_like(model);
   }
 
   void to_workers(const Route& route, const HeadShares& heads, const TensorView& held, const TensorView& working);

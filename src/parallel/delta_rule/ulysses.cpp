@@ -35,7 +35,7 @@ DeltaRuleProblem traded_problem(const Placement& placement, DeltaRuleProblem pro
   problem.key_heads /= split.degree;
   problem.value_heads /= split.degree;
   for (const auto input : kTokenInputs) {
-    problem.*input = Launcher::take_like(traded_like(problem.*input, split), arena);
+    problem.*input = arena.take_like(traded_like(problem.*input, split));
   }
   for (TensorView* view : {&problem.a_log, &problem.dt_bias}) {
     *view = heads_of(*view, 0, placement.rank % split.degree, split.degree);

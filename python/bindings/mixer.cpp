@@ -1,0 +1,101 @@
+#include "deltarelay/mixer.h"
+
+#include <nanobind/stl/optional.h>
+
+#include <optional>
+
+#include "bindings.h"
+#include "deltarelay/context.h"
+#include "fields.h"
+#include "torch_bridge.h"
+
+namespace deltarelay::python {
+namespace {
+
+using namespace nb::literals;
+
+constexpr const char* kMixer = "delta_mixer";
+
+/// From `Tensors` and `Options` in _mixer/arguments.py.
+MixerInputs mixer_inputs(const nb::tuple& tensors, const nb::tuple& options, const Context* context) {
+  const Fields tensor(tensors, kMixer);
+  const Fields option(options, kMixer);
+  MixerInputs inputs{.qkv = tensor.view<"qkv">(),
+                     .g = tensor.view<"g">(),
+                     .beta = tensor.view<"beta">(),
+                     .gate = tensor.view<"gate">(),
+                     .conv_weight = tensor.view<"conv_weight">(),
+                     .conv_bias = tensor.view<"conv_bias">(),
+                     .norm_weight = tensor.view<"norm_weight">(),
+                     .a_log = tensor.view<"A_log">(),
+                     .dt_bias = tensor.view<"dt_bias">(),
+                     .initial_state = tensor.view<"initial_state">(),
+                     .initial_conv_state = tensor.view<"initial_conv_state">(),
+                     .cu_seqlens = tensor.view<"cu_seqlens">(),
+                     .context = context};
+  inputs.options = {.key_heads = option.integer<"key_heads">().value_or(inputs.gate.shape[2]),
+                    .recurrence = {.rule = inputs.g.dims == 4 ? DeltaRule::kda : DeltaRule::gdn,
+                                   .scale = option.number<"scale">(),
+                                   .use_qk_l2norm_in_kernel = true,
+                                   .use_beta_sigmoid_in_kernel = true,
+                                   .allow_neg_eigval = option.flag<"allow_neg_eigval">(),
+                                   .use_gate_in_kernel = true,
+                                   .lower_bound = option.number<"lower_bound">(),
+                                   .allow_fade = option.flag<"allow_fade">()},
+                    .eps = option.number<"eps">().value_or(MixerOptions{}.eps),
+                    .activation = option.flag<"silu">() ? NormActivation::silu : NormActivation::sigmoid,
+                    .recompute = option.flag<"recompute">()};
+  return inputs;
+}
+
+nb::tuple mixer_forward(const nb::tuple& tensors, const nb::tuple& options, const Context* context,
+                        nb::handle output_final_state, bool save, std::optional<std::size_t> saved_size) {
+  MixerForward call{.inputs = mixer_inputs(tensors, options, context), .save_for_backward = save};
+  const bool with_states = flag(output_final_state, kMixer, "output_final_state");
+  const auto shape = conv_state_shape(call);
+
+  const Allocator allocator(Fields::of<"qkv">(tensors));
+  nb::tuple results =
+      nb::make_tuple(allocator.like(call.inputs.gate, call.output),
+                     with_states ? allocator.tensor(state_shape(call), DType::float32, call.final_state) : nb::none(),
+                     with_states ? allocator.tensor(shape, DType::float32, call.final_conv_state) : nb::none(),
+                     save ? allocator.buffer(saved_size ? *saved_size : saved_bytes(call), call.saved) : nb::none());
+  Invocation(call.inputs.qkv.device)(call, allocator);
+  return results;
+}
+
+nb::tuple mixer_backward(const nb::tuple& tensors, const nb::tuple& options, const Context* context, nb::handle saved,
+                         nb::handle grad_output, nb::handle grad_final_state, nb::handle grad_final_conv_state) {
+  MixerBackward call{.inputs = mixer_inputs(tensors, options, context),
+                     .grad_output = view_of(grad_output, kMixer, "grad_output"),
+                     .grad_final_state = view_of(grad_final_state, kMixer, "grad_final_state"),
+                     .grad_final_conv_state = view_of(grad_final_conv_state, kMixer, "grad_final_conv_state")};
+  const MixerInputs& inputs = call.inputs;
+  if (!inputs.qkv.present()) throw_type_error(kMixer, "qkv", "a tensor", nb::none());
+  call.saved = saved_buffer(saved, kMixer, inputs.qkv.device);
+
+  const Allocator allocator(Fields::of<"qkv">(tensors));
+  nb::tuple gradients = nb::make_tuple(
+      allocator.like(inputs.qkv, call.grad_qkv), allocator.like(inputs.g, call.grad_g),
+      allocator.like(inputs.beta, call.grad_beta), allocator.like(inputs.gate, call.grad_gate),
+      allocator.like(inputs.conv_weight, call.grad_conv_weight), allocator.like(inputs.conv_bias, call.grad_conv_bias),
+      allocator.like(inputs.norm_weight, call.grad_norm_weight), allocator.like(inputs.a_log, call.grad_a_log),
+      allocator.like(inputs.dt_bias, call.grad_dt_bias), allocator.like(inputs.initial_state, call.grad_initial_state),
+      allocator.like(inputs.initial_conv_state, call.grad_initial_conv_state));
+  Invocation(inputs.qkv.device)(call, allocator);
+  return gradients;
+}
+
+}  // namespace
+
+void bind_mixer(nb::module_& module) {
+  module.def("mixer_forward", &mixer_forward, "tensors"_a, "options"_a, "context"_a.none(),
+             "output_final_state"_a.none(), "save"_a, "saved_size"_a = nb::none());
+  module.def("mixer_backward", &mixer_backward, "tensors"_a, "options"_a, "context"_a.none(), "saved"_a,
+             "grad_output"_a, "grad_final_state"_a.none(), "grad_final_conv_state"_a.none());
+  module.def("mixer_saved_size", [](const nb::tuple& tensors, const nb::tuple& options) {
+    return saved_size(MixerForward{.inputs = mixer_inputs(tensors, options, nullptr)});
+  });
+}
+
+}  // namespace deltarelay::python

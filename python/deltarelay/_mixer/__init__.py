@@ -1,0 +1,1 @@
+"""The convolution, the recurrence and the gated norm as one op."""

@@ -1,0 +1,135 @@
+"""The mixer's signature, and its way through autograd."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _native
+from .._autocast import autocast, is_autocasting
+from .._context import Context, call_under, together
+from .._gradients import refuse_second_derivative, wants_gradient, zeros_if_none
+from .._norm import is_silu
+from .._tracing import is_tracing
+from . import operators  # noqa: F401 (it defines them)
+from .arguments import Options, Results, Tensors
+
+_OP = "delta_mixer"
+
+
+def delta_mixer(
+    qkv: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    gate: Tensor,
+    *,
+    conv_weight: Tensor,
+    norm_weight: Tensor,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    conv_bias: Tensor | None = None,
+    key_heads: int | None = None,
+    scale: float | None = None,
+    allow_neg_eigval: bool = False,
+    lower_bound: float | None = None,
+    eps: float = 1e-6,
+    activation: str = "silu",
+    initial_state: Tensor | None = None,
+    initial_conv_state: Tensor | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cp_context: Context | None = None,
+    allow_fade: bool = True,
+    recompute: bool = True,
+) -> Results:
+    """A recurrent layer between its projections: `causal_conv1d` with SiLU, GDN or KDA, and `gated_rms_norm`.
+
+    The norms of q and k, the sigmoid of beta and the gate of g are applied inside. The other arguments are as for
+    those three ops.
+
+    Args:
+        qkv: [B, T, 2 H K + HV V], the channels of q, then of k, then of v.
+        g: [B, T, HV] for GDN, or [B, T, HV, K] for KDA.
+        beta: [B, T, HV].
+        gate: [B, T, HV, V], the norm's gate, of the type of qkv. It must be finite in padding too.
+        key_heads: H; by default HV.
+        activation: of the norm's gate.
+        initial_state, initial_conv_state: float32 [N, HV, K, V] and [N, 2 H K + HV V, W].
+        recompute: keep only the convolution's output, and repeat the recurrence's forward in the backward.
+
+    Returns:
+        The output [B, T, HV, V], the final state and the convolution's. Those two are None without
+        `output_final_state`.
+    """
+    tensors = Tensors(
+        qkv=qkv,
+        g=g,
+        beta=beta,
+        gate=gate,
+        conv_weight=conv_weight,
+        conv_bias=conv_bias,
+        norm_weight=norm_weight,
+        A_log=A_log,
+        dt_bias=dt_bias,
+        initial_state=initial_state,
+        initial_conv_state=initial_conv_state,
+        cu_seqlens=cu_seqlens,
+    )
+    options = Options(
+        key_heads=key_heads,
+        recompute=recompute,
+        scale=scale,
+        allow_neg_eigval=allow_neg_eigval,
+        lower_bound=lower_bound,
+        allow_fade=allow_fade,
+        eps=eps,
+    )
+    return call_under(_OP, cp_context, _call, tensors, options, activation, output_final_state)
+
+
+def _call(
+    context: _native.Context | None, tensors: Tensors, options: Options, activation: str, with_states: bool
+) -> Results:
+    options = options._replace(silu=is_silu(_OP, activation))
+    if is_autocasting():
+        tensors = tensors._replace(qkv=autocast(tensors.qkv), gate=autocast(tensors.gate))
+    save = wants_gradient(tensors)
+    if context is None and is_tracing():
+        size = None
+        if save and torch.compiler.is_compiling():
+            from .saved_size import saved_size  # It imports the compiler, which takes seconds.
+
+            size = saved_size(tensors, options)
+        output, state, conv_state, _ = torch.ops.deltarelay.mixer(*tensors, *options, bool(with_states), save, size)
+        return (output, state, conv_state) if with_states else (output, None, None)
+    if save:
+        results: Results = Mixer.apply(*tensors, options, context, with_states)
+        return results
+    return _native.mixer_forward(tensors, options, context, with_states, False)[:3]
+
+
+class Mixer(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Results:
+        tensors = Tensors._make(arguments[:-3])
+        ctx.options, ctx.context, with_states = arguments[-3:]
+        output, state, conv_state, saved = _native.mixer_forward(tensors, ctx.options, ctx.context, with_states, True)
+        ctx.save_for_backward(*tensors, saved)
+        # Where heads are split, states travel, so every rank needs their gradients whatever its own loss used.
+        ctx.set_materialize_grads(ctx.context is not None and ctx.context.splits_heads)
+        return output, state, conv_state
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor | None, *grad_states: Tensor | None) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
+        *inputs, saved = ctx.saved_tensors
+        tensors = Tensors._make(inputs)
+
+        def run(context: _native.Context | None) -> tuple[Tensor | None, ...]:
+            incoming = zeros_if_none(grad_output, tensors.gate)
+            return _native.mixer_backward(tensors, ctx.options, context, saved, incoming, *grad_states)
+
+        gradients = together(ctx.context, run)
+        return gradients + (None,) * (len(ctx.needs_input_grad) - len(gradients))
