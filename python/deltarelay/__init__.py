@@ -2,12 +2,14 @@
 
 from . import compat, hf
 from ._attention import merge_attention, varlen_attention
+from ._checkpointing import keep_attention
 from ._context import Context, build_cp_context
 from ._convolution import causal_conv1d, causal_conv1d_update
 from ._delta_rule.decoding import fused_recurrent_gated_delta_rule, fused_recurrent_kda
 from ._delta_rule.summaries import chunk_transitions, state_gradient_summary, state_summary
 from ._delta_rule.training import chunk_gated_delta_rule, chunk_kda
 from ._logprobs import target_logprobs
+from ._mixer.training import delta_mixer
 from ._native import version as __version__
 from ._norm import gated_rms_norm
 
@@ -21,10 +23,12 @@ __all__ = [
     "chunk_kda",
     "chunk_transitions",
     "compat",
+    "delta_mixer",
     "fused_recurrent_gated_delta_rule",
     "fused_recurrent_kda",
     "gated_rms_norm",
     "hf",
+    "keep_attention",
     "merge_attention",
     "state_gradient_summary",
     "state_summary",

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from . import _native
 from ._autocast import autocast, is_autocasting
+from ._checkpointing import kept_or
 from ._context import Context, call_under, together
 from ._gradients import refuse_second_derivative, wants_gradient, zeros_if_none
 from ._schemas import grouped
@@ -100,7 +101,7 @@ def _call(
     elif wants_gradient(tensors):
         result = Attention.apply(*tensors, options, context)
     else:
-        result = _native.attention_forward(tensors, options, context)
+        result = _attend(tensors, options, context)
     return result
 
 
@@ -148,6 +149,10 @@ def _merge(*arguments: Any) -> Result:
     return _native.attention_merge(arguments[:3], arguments[3:6], arguments[6])
 
 
+def _attend(tensors: Tensors, options: Options, context: _native.Context | None) -> Result:
+    return kept_or(tensors.q, lambda: _native.attention_forward(tensors, options, context))
+
+
 def _backward(tensors: Tensors, options: Options, *others: Tensor, context: _native.Context | None = None) -> Result:
     *result, grad_output = others
     deterministic = torch.are_deterministic_algorithms_enabled()
@@ -183,7 +188,7 @@ class Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Result:
         tensors, (options, context) = Tensors._make(arguments[:-2]), arguments[-2:]
-        result = _native.attention_forward(tensors, options, context)
+        result = _attend(tensors, options, context)
         _save(ctx, tensors, options, context, result)
         return result
 
