@@ -27,7 +27,7 @@ export CCACHE_BASEDIR ?= $(CURDIR)
 export CCACHE_NOHASHDIR ?= 1
 OPTIONS := $(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_CUDA_COMPILER_LAUNCHER=ccache) \
 	$(CMAKE_OPTIONS)
-CMAKE := cmake -S . -G Ninja --log-level=NOTICE --no-warn-unused-cli $(OPTIONS)
+CMAKE := cmake -S . -G Ninja --log-level=NOTICE $(OPTIONS)
 CONFIGURE = $(CMAKE) -B $(BUILD) -DDELTARELAY_CUDA=$(CUDA) -DDELTARELAY_PYTHON=ON -DPython_EXECUTABLE=$(VENV_PYTHON)
 
 .PHONY: demo test python-test cpp-test thread-test install-test framework-test oldest-test kernel-check gpu-test lint \
@@ -74,7 +74,7 @@ install-test: library
 		SKBUILD_BUILD_DIR=$(BUILD)-wheel PIP_NO_BUILD_ISOLATION=0 \
 		$(VENV_PYTHON) scripts/check_install.py wheel cmake --build $(BUILD)
 
-gpu-test: library $(VENV)/installed-test
+gpu-test: library $(VENV)/installed-test $(VENV)/installed-frameworks
 	PYTHON=$(VENV_PYTHON) scripts/gpu_test.sh $(STEPS)
 
 library: $(VENV)/installed-build
@@ -101,6 +101,10 @@ $(VENV)/installed-torch:
 	$(BASE_PYTHON) scripts/find_torch.py > $(SITE_PACKAGES)/reused_torch.pth
 	echo $(BUILD)/python > $(SITE_PACKAGES)/deltarelay.pth
 	$(VENV_PYTHON) -m pip install --disable-pip-version-check 'torch>=2.11' numpy
+	touch $@
+
+$(VENV)/installed-frameworks: requirements/frameworks.txt | $(VENV)/installed-torch
+	$(VENV_PYTHON) $(PIP_INSTALL) -r $<
 	touch $@
 
 # Tools go into .venv itself even where the reused environment has them, so that their commands are there.

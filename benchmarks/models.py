@@ -1,6 +1,7 @@
-"""Times four layers of a hybrid model of transformers, three recurrent and one of attention, with random weights.
+"""Times hybrid models of transformers with random weights: of every four layers, three recurrent and one of attention.
 
-python benchmarks/models.py train      # on a GPU: a training step at Qwen3.5-9B's width, against the model on FLA
+python benchmarks/models.py train      # on a GPU: a step at Qwen3.5-9B's sizes, beside FLA under Liger
+python benchmarks/models.py layer      # on a GPU: one of its recurrent layers
 python benchmarks/models.py prefill    # on the CPU: a prompt, against stock transformers
 """
 
@@ -10,7 +11,6 @@ import inspect
 import statistics
 import sys
 import time
-import traceback
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from unittest import mock
@@ -19,61 +19,57 @@ import torch
 import transformers
 
 import deltarelay
-from deltarelay._cli.bench import implementations
+import mixer
 from deltarelay._cli.bench.timing import Timer
-from deltarelay._cli.workloads import Shape
 
-LAYERS = {"num_hidden_layers": 4, "layer_types": ["linear_attention"] * 3 + ["full_attention"], "pad_token_id": None}
 QWEN_9B = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 16, "num_key_value_heads": 4}
+VOCABULARY = 248320
 SMALL = {"hidden_size": 1024, "intermediate_size": 3584, "num_attention_heads": 8}
 PREFILL_MODELS = {
     "Qwen3_5": SMALL | {"num_key_value_heads": 2, "linear_num_value_heads": 16},
     "KimiLinear": SMALL | {"num_key_value_heads": 8, "linear_num_heads": 8, "mlp_layer_types": ["dense"] * 4},
 }
+# Liger cannot be undone, so its rows come last.
+ROWS = ("enable", "low_memory", "enable+liger", "low_memory+liger", "fla+liger")
 
 
-def make_model(family, sizes, vocabulary, device, dtype):
+def make_model(family, sizes, vocabulary, device, dtype, layers=4):
     model_class = getattr(transformers, f"{family}ForCausalLM")
-    config = model_class.config_class(**LAYERS, **sizes, vocab_size=vocabulary, bos_token_id=None, eos_token_id=None)
+    kinds = ["full_attention" if layer % 4 == 3 else "linear_attention" for layer in range(layers)]
+    no_tokens = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
+    config = model_class.config_class(
+        **sizes, **no_tokens, num_hidden_layers=layers, layer_types=kinds, vocab_size=vocabulary
+    )
     torch.manual_seed(0)
     with torch.device(device):
         return model_class._from_config(config, dtype=dtype)
 
 
 @contextmanager
-def on_deltarelay(model):
+def on_deltarelay(model, **options):
     try:
-        yield deltarelay.hf.enable(model)
+        yield deltarelay.hf.enable(model, **options)
     finally:
         deltarelay.hf.disable(model)
 
 
-@contextmanager
-def on_deltarelay_with_sdpa(model):
-    """Attention as in the stock model, for one document, to tell its share of the difference from the rest."""
+def on_fla(model, mix):
+    """The recurrent layers take FLA's convolution, recurrence and norm. Attention stays PyTorch's."""
 
-    def attend(q, k, v, *_, scale, **__):
-        heads_first = (x.transpose(0, 1)[None] for x in (q, k, v))
-        attention = torch.nn.functional.scaled_dot_product_attention
-        return attention(*heads_first, is_causal=True, scale=scale, enable_gqa=True)[0].transpose(0, 1)
-
-    with on_deltarelay(model), mock.patch("deltarelay.hf._attention.varlen_attention", attend):
-        yield
-
-
-@contextmanager
-def on_fla(model, tokens, convolution=False):
-    """The stock layers call FLA's recurrence, as they do wherever it is installed. Its version check is off."""
-    source = sys.modules[type(model).__module__]
-    op = implementations.fla(Shape("gdn", (tokens,), 16, 32), model.device.type, "typical", skip_triton_check=True)
-    functions = {"torch_chunk_gated_delta_rule": lambda q, k, v, g, beta, **_: (op(q, k, v, g, beta), None)}
-    if convolution:
-        convolve = importlib.import_module("fla.modules.convolution").causal_conv1d
-        functions["causal_conv1d_fn"] = lambda x, weight, bias, activation, **_: (
-            convolve(x.mT, weight, bias, activation=activation)[0].mT
+    def forward(layer, hidden_states, **_):
+        qkv, g, beta, gate = (
+            part(hidden_states) for part in (layer.in_proj_qkv, layer.in_proj_a, layer.in_proj_b, layer.in_proj_z)
         )
-    with mock.patch.multiple(source, **functions):
-        yield
+        weights = {"conv_weight": layer.conv1d.weight.squeeze(1), "norm_weight": layer.norm.weight}
+        rates = {"A_log": layer.A_log, "dt_bias": layer.dt_bias}
+        output = mix(
+            qkv, g, beta, gate.view(*beta.shape, -1), **weights, **rates, key_heads=layer.num_k_heads, activation="silu"
+        )[0]
+        return layer.out_proj(output.flatten(2))
+
+    return mock.patch.object(
+        type(next(each for each in model.modules() if hasattr(each, "conv1d"))), "forward", forward
+    )
 
 
 def on_fallbacks(model):
@@ -86,43 +82,70 @@ def on_fallbacks(model):
 
 
 def train(arguments):
-    tokens, device = arguments.tokens or 16384, arguments.device
-    contenders = {"deltarelay": on_deltarelay, "deltarelay, SDPA": on_deltarelay_with_sdpa}
-    if not arguments.no_fla:
-        if not arguments.fla_tune:
-            importlib.import_module("deltarelay._cli.bench.fla_tuning").pin("gdn-long")
-        contenders["FLA, SDPA"] = partial(on_fla, tokens=tokens)
-        if arguments.fla_convolution:
-            contenders["FLA with its convolution, SDPA"] = partial(on_fla, tokens=tokens, convolution=True)
-    model = make_model("Qwen3_5", QWEN_9B if device == "cuda" else SMALL, arguments.vocabulary, device, torch.bfloat16)
-    # Without a learning rate the weights stay, so all rows must show the same loss and norm.
-    optimizer = torch.optim.AdamW(model.train().parameters(), lr=0, fused=True)
-    input_ids, timer = torch.randint(arguments.vocabulary, (1, tokens), device=device), Timer(device, 1, 2)
+    stock = make_model("Qwen3_5", QWEN_9B, VOCABULARY, "cuda", torch.bfloat16, arguments.layers).train()
+    stock.gradient_checkpointing_enable(offload=arguments.offload)
+    model = stock
+    if arguments.lora:
+        peft = importlib.import_module("peft")
+        model = peft.get_peft_model(
+            stock, peft.LoraConfig(r=16, target_modules="all-linear"), autocast_adapter_dtype=False
+        )
+    for parameter in (each for each in model.parameters() if each.requires_grad):
+        parameter.grad = torch.zeros_like(parameter)
+    slices = {} if arguments.slice_tokens is None else {"slice_tokens": arguments.slice_tokens}
+    switches = {
+        "enable": partial(on_deltarelay, stock),
+        "low_memory": partial(on_deltarelay, stock, low_memory=True, **slices),
+    }
+    if "fla+liger" in arguments.rows:
+        switches["fla"] = partial(on_fla, stock, mixer.on_fla("gdn", arguments.fla_replay))
 
-    def step():
-        loss = model(input_ids, labels=input_ids, use_cache=False).loss
-        loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.detach(), norm
-
-    print(f"{tokens} tokens, bfloat16, AdamW. Peak memory is beyond the weights and the optimizer's state.\n")
-    print(f"| {'kernels':30} | step ms | peak MiB |    loss | gradient norm | first step s |")
-    failed = False
-    for name, switched in contenders.items():
+    def step(row, tokens):
+        """Milliseconds, peak MiB, the loss and the gradients' norm; None if memory runs out."""
+        model.zero_grad(set_to_none=False)
+        input_ids = torch.randint(VOCABULARY, (1, tokens), generator=torch.Generator().manual_seed(0)).cuda()
+        torch.cuda.reset_peak_memory_stats()
+        before, start = torch.cuda.memory_allocated(), time.perf_counter()
         try:
-            with switched(model):
-                start = time.perf_counter()
-                loss, norm = (x.item() for x in step())
-                first = time.perf_counter() - start
-                figures = f"{timer.wall(step):7.1f} | {timer.peak_mib(step) or 0:8.0f} | {loss:7.4f} | {norm:13.4f}"
-            print(f"| {name:30} | {figures} | {first:12.1f} |", flush=True)
-        except Exception:  # One failure should not cost the other measurements.
-            print(f"| {name:30} | failed: {traceback.format_exc(limit=-3)}", flush=True)
-            optimizer.zero_grad()
-            failed = True
-    return failed
+            with switches[row.removesuffix("+liger")]():
+                loss = model(input_ids=input_ids, labels=input_ids, use_cache=False).loss
+                loss.backward()
+                torch.cuda.synchronize()
+        except torch.OutOfMemoryError:
+            return None
+        figures = 1e3 * (time.perf_counter() - start), (torch.cuda.max_memory_allocated() - before) / 2**20
+        norms = [each.grad.norm(dtype=torch.float32) for each in model.parameters() if each.requires_grad]
+        return *figures, loss.item(), torch.stack(norms).norm().item()
+
+    print(
+        f"{arguments.layers} layers, one document, bfloat16, checkpointed, no optimiser; median of {arguments.repeats}."
+    )
+    print("Peak memory is beyond the weights and their gradients.\n")
+    print(f"| {'tokens':>7} | {'kernels':16} | step ms | peak MiB | KiB a token |    loss | gradient norm |")
+    for with_liger in (False, True):
+        rows = [row for row in arguments.rows if row.endswith("+liger") == with_liger]
+        if with_liger and rows:
+            importlib.import_module("liger_kernel.transformers").apply_liger_kernel_to_qwen3_5(model=stock)
+        for tokens in arguments.tokens or [131072]:
+            for row in rows:  # A peer compiles for each length.
+                step(row, tokens if row != "low_memory" and arguments.repeats > 1 else min(tokens, 16384))
+            # The card's clock drifts, so the rows take turns.
+            rounds = [[step(row, tokens) for row in rows] for _ in range(arguments.repeats)]
+            for row, *runs in zip(rows, *rounds, strict=True):
+                figures = "out of memory"
+                if None not in runs:
+                    ms, mib, loss, norm = map(statistics.median, zip(*runs, strict=True))
+                    figures = f"{ms:7.0f} | {mib:8.0f} | {1024 * mib / tokens:11.1f} | {loss:7.4f} | {norm:13.4f}"
+                print(f"| {tokens:7} | {row:16} | {figures} |", flush=True)
+
+
+def layer(arguments):
+    (tokens,) = arguments.tokens or [32768]
+    model = deltarelay.hf.enable(make_model("Qwen3_5", QWEN_9B, 256, "cuda", torch.bfloat16))
+    part = model.model.layers[0].linear_attn
+    x = torch.randn(1, tokens, QWEN_9B["hidden_size"], device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    _, figures = mixer.measure(partial(part, x), [x, *part.parameters()], Timer("cuda", 30, 1))
+    print(f"|  tokens | forward |   both | kept MiB |\n| {tokens:7} | {figures} |")
 
 
 def timed_prefill(model, input_ids, clock):
@@ -139,12 +162,12 @@ def timed_prefill(model, input_ids, clock):
 
 @torch.inference_mode()
 def prefill(arguments):
-    tokens, clock = arguments.tokens or 2048, time.process_time if arguments.processor_time else time.perf_counter
-    input_ids = torch.randint(arguments.vocabulary, (1, tokens))
+    (tokens,), clock = arguments.tokens or [2048], time.process_time if arguments.processor_time else time.perf_counter
+    input_ids = torch.randint(32768, (1, tokens))
     print(f"{tokens} tokens, width {SMALL['hidden_size']}, float32, {torch.get_num_threads()} threads; medians of 3.\n")
     print("| model      | part             | stock ms | deltarelay ms | speed-up | logits differ by |")
     for family, sizes in PREFILL_MODELS.items():
-        model = make_model(family, sizes, arguments.vocabulary, "cpu", torch.float32).eval()
+        model = make_model(family, sizes, 32768, "cpu", torch.float32).eval()
         stock, ours = [], []
         for switched, runs in [(on_fallbacks, stock), (on_deltarelay, ours)] * 3:
             with switched(model):
@@ -158,18 +181,21 @@ def prefill(arguments):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    tasks = {"train": train, "layer": layer, "prefill": prefill}
     add = parser.add_argument
-    add("task", choices=["train", "prefill"])
-    add("--tokens", type=int, help="default: 16,384 to train, 2,048 to prefill")
-    add("--vocabulary", type=int, default=32768, help="the logits of Qwen3.5's 248,320 would outweigh four layers")
-    add("--device", choices=["cuda", "cpu"], default="cuda", help="for train; the CPU takes a width of 1,024")
+    add("task", choices=tasks)
+    add("--tokens", type=int, nargs="+", help="default: 131,072 to train, 32,768 for a layer, 2,048 to prefill")
+    add("--rows", nargs="+", choices=ROWS, default=ROWS[1:], help="to train; `enable` alone builds all the logits")
+    add("--layers", type=int, default=4, help="to train; Qwen3.5-9B has 32")
+    add("--repeats", type=int, default=3)
+    add("--lora", action="store_true", help="train adapters of rank 16 on every linear layer, with PEFT")
+    add("--offload", action="store_true", help="keep the checkpoints on the host")
+    add("--slice-tokens", type=int)
+    add("--fla-replay", action="store_true", help="try only FLA's recorded winners, where there are any")
     add("--processor-time", action="store_true", help="for prefill on a busy machine, with one thread")
-    add("--no-fla", action="store_true")
-    add("--fla-tune", action="store_true", help="let FLA tune, for minutes, instead of replaying its H100 winners")
-    add("--fla-convolution", action="store_true", help="add a row with FLA's convolution too, which first tunes")
     arguments = parser.parse_args()
     print(f"transformers {transformers.__version__}, torch {torch.__version__}")
-    return (train if arguments.task == "train" else prefill)(arguments)
+    return tasks[arguments.task](arguments)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import argparse
 import os
+import resource
+import time
 from collections.abc import Iterator
 from itertools import cycle, islice
 from pathlib import Path
@@ -30,11 +32,17 @@ def packed_batches(documents: list[list[int]], tokens: int, device: torch.device
         yield {"input_ids": input_ids, "position_ids": position_ids, "labels": input_ids}
 
 
+def peak_mib(device: torch.device) -> float:
+    """Of this rank, so far."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**20
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+
+
 def train(arguments: argparse.Namespace, documents: list[list[int]], device: torch.device) -> None:
     ranks = dist.get_world_size()
     model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32).train()
-    deltarelay.hf.enable(model, group=dist.group.WORLD)
-    model.gradient_checkpointing_enable()
+    deltarelay.hf.enable(model, group=dist.group.WORLD, low_memory=True, slice_tokens=arguments.slice_tokens)
     mesh = init_device_mesh(device.type, (ranks,))
     policy = MixedPrecisionPolicy(torch.bfloat16 if device.type == "cuda" else None, reduce_dtype=torch.float32)
     for module in (*model.model.layers, model):
@@ -43,6 +51,7 @@ def train(arguments: argparse.Namespace, documents: list[list[int]], device: tor
 
     # Every rank packs the same batches.
     for step, batch in enumerate(islice(packed_batches(documents, arguments.tokens, device), arguments.steps), 1):
+        start = time.perf_counter()
         share = model(**deltarelay.hf.shard_batch(model, batch)).loss
         (share * ranks).backward()  # The shares must be summed, and FSDP takes their mean.
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -50,7 +59,9 @@ def train(arguments: argparse.Namespace, documents: list[list[int]], device: tor
         optimizer.zero_grad()
         dist.all_reduce(loss := share.detach())
         if dist.get_rank() == 0:
-            print(f"step {step}  loss {loss.item():.5f}  gradient norm {norm.item():.5f}", flush=True)
+            figures = f"loss {loss.item():.5f}  gradient norm {norm.item():.5f}"  # This waits for the device.
+            rate = arguments.tokens / (time.perf_counter() - start)
+            print(f"step {step}  {figures}  {rate:,.0f} tokens/s  peak {peak_mib(device):,.0f} MiB", flush=True)
 
     if arguments.output:
         weights = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
@@ -64,6 +75,7 @@ def main() -> None:
     parser.add_argument("files", nargs="+", type=Path, help="text; each paragraph is a document")
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--tokens", type=int, default=16384, help="in each step, over all ranks")
+    parser.add_argument("--slice-tokens", type=int, default=8192, help="that go through a layer at a time")
     parser.add_argument("--learning-rate", type=float, default=1e-5)
     parser.add_argument("--bytes", action="store_true", help="take bytes as tokens, for a model without a tokenizer")
     parser.add_argument("--output", type=Path, help="save the model in this folder")

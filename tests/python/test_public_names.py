@@ -30,6 +30,10 @@ chunk_kda(q, k, v, g, beta, scale=None, initial_state=None, output_final_state=F
     batch_invariant=False, check_values=False, state_indices=None, has_initial_state=None, checkpoint_indices=None,
     checkpoint_every=None, chunk_size=None, chunk_indices=None, backend=None)
 chunk_transitions(k, g, beta, chunk_size=64, cu_seqlens=None, *, check_values=False)
+delta_mixer(qkv, g, beta, gate, *, conv_weight, norm_weight, A_log=None, dt_bias=None, conv_bias=None, key_heads=None,
+    scale=None, allow_neg_eigval=False, lower_bound=None, eps=1e-06, activation='silu', initial_state=None,
+    initial_conv_state=None, output_final_state=False, cu_seqlens=None, cp_context=None, allow_fade=True,
+    recompute=True)
 fused_recurrent_gated_delta_rule(q, k, v, g=None, gk=None, gv=None, beta=None, scale=None, initial_state=None,
     output_final_state=False, use_qk_l2norm_in_kernel=False, use_gate_in_kernel=False, A_log=None, dt_bias=None,
     use_beta_sigmoid_in_kernel=False, allow_neg_eigval=False, state_v_first=False, cu_seqlens=None, *,
@@ -39,6 +43,7 @@ fused_recurrent_kda(q, k, v, g, beta, A_log=None, dt_bias=None, scale=None, init
     use_beta_sigmoid_in_kernel=False, allow_neg_eigval=False, lower_bound=None, state_v_first=False,
     cu_seqlens=None, *, state_indices=None, has_initial_state=None, num_accepted_tokens=None, check_values=False)
 gated_rms_norm(x, gate, weight, eps=1e-06, activation='silu')
+keep_attention()
 merge_attention(parts)
 state_gradient_summary(q, k, g, beta, grad_output, scale=None, cu_seqlens=None, *, allow_fade=False,
     check_values=False)
@@ -53,8 +58,10 @@ compat.flash_attention_score(query, key, value, *, real_shift=None, drop_mask=No
     attn_mask=None, prefix=None, actual_seq_qlen=None, actual_seq_kvlen=None, head_num=None, keep_prob=1.0,
     scale_value=1.0, pre_tokens=2147483647, next_tokens=2147483647, input_layout='TND', sparse_mode=0)
 hf.disable(model)
-hf.enable(model, *, group=None)
+hf.enable(model, *, group=None, low_memory=False, slice_tokens=8192)
 hf.shard_batch(model, batch, **options)
+hf.token_logprobs(model, batch, *, temperature=1.0, **options)
+hf.unshard(local, batch, cp_context)
 """
 SIGNATURES = dict(re.findall(r"([\w.]+)(\(.*?\))$", FUNCTIONS.replace("\n    ", " "), re.MULTILINE))
 OTHERS = {"Context", "Context.method", "compat", "hf"}

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .._attention import varlen_attention
 from ._documents import Documents
+from ._slices import Slice
 
 IMPLEMENTATION = "deltarelay"
 
@@ -25,7 +26,7 @@ def attention_forward(
     layer: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, dropout: float = 0.0, **others: Any
 ) -> tuple[Tensor, Any]:
     """The inputs are [B, heads, T, size], and the output is [B, T, heads, size]."""
-    if not isinstance(mask, Documents):
+    if not isinstance(mask, Documents | Slice):
         stock = layer._deltarelay_stock
         function = stock.functions.get_interface(stock.layer.config._attn_implementation, stock.eager)
         stock.layer.training = layer.training
@@ -35,7 +36,10 @@ def attention_forward(
         raise ValueError(f"deltarelay.hf: attention_dropout must be 0 in training, got {dropout}")
     batch, _, tokens, _ = query.shape
     # A static cache returns all of its room. Under autocast, rotary embeddings widen the queries and keys.
-    q, k, v = (x[:, :, :tokens].transpose(1, 2).flatten(0, 1).to(value.dtype) for x in (query, key, value))
+    q, k, v = (x[:, :, :tokens].transpose(1, 2).to(value.dtype) for x in (query, key, value))
+    if not isinstance(mask, Documents):
+        return mask.attend(q, k, v, others.get("scaling")), None
+    q, k, v = (x.flatten(0, 1) for x in (q, k, v))
     output = varlen_attention(
         q, k, v, mask.boundaries_on(q.device), causal=True, scale=others.get("scaling"), cp_context=mask.context
     )

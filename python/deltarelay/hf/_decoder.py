@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -12,16 +11,31 @@ from torch import Tensor
 from .._context import Context, build_cp_context
 from .._tracing import untraced
 from ._cache import cache_among, has_history
-from ._documents import Documents, find_starts, require_plain_mask, text_positions
+from ._documents import OP, Documents, find_starts, require_plain_mask, text_positions
+from ._forwards import Forward
+from ._layers import Slicing, sliced_decoder
 
-OP = "deltarelay.hf"
+
+class Switch(NamedTuple):
+    """Kept on a switched decoder."""
+
+    group: dist.ProcessGroup | None
+    low_memory: bool
+    slice_tokens: int
+
+    @property
+    def logit_tokens(self) -> int:
+        """A token's logits take about twice the memory of its activations in a layer."""
+        return -(-self.slice_tokens // 2)
 
 
-def decoder_forward(
-    stock: Callable[..., Any], names: tuple[str, ...], group: dist.ProcessGroup | None, /, *given: Any, **arguments: Any
-) -> Any:
+def decoder_forward(stock: Forward, names: tuple[str, ...], decoder: Any, /, *given: Any, **arguments: Any) -> Any:
     """`names` are those of the stock forward's positional parameters."""
+    switch = vars(decoder).get("_deltarelay_switch")
+    if switch is None:  # Within another package's wrapper, this forward outlasts it.
+        return stock(*given, **arguments)
     arguments.update(zip(names, given, strict=False))
+    group = switch.group
     context, cache, mask = arguments.pop("cp_context", None), cache_among(arguments), arguments.get("attention_mask")
     tokens = arguments.get("inputs_embeds") if arguments.get("input_ids") is None else arguments["input_ids"]
     positions, cu_seqlens = text_positions(arguments.get("position_ids")), arguments.get("cu_seq_lens_q")
@@ -47,6 +61,10 @@ def decoder_forward(
         documents = None if prepared else _cached_documents(tokens, positions, mask, cache)
 
     if documents is not None:
+        wants_cache = cache is not None or (arguments.get("use_cache") and not documents.packed)
+        if switch.low_memory and not prepared and not wants_cache:
+            slicing = untraced(Slicing, decoder, documents, tokens.shape[0] * tokens.shape[1], switch.slice_tokens)
+            return untraced(sliced_decoder, decoder, stock, slicing, arguments)
         if documents.packed:
             arguments["use_cache"] = False
         attention_mask = mask.get("full_attention") if isinstance(mask, dict) else mask if prepared else documents

@@ -9,6 +9,9 @@ from torch import Tensor
 
 from .._context import Context
 
+OP = "deltarelay.hf"
+IGNORED_LABEL = -100
+
 
 class Documents:
     """Stands in for the attention mask of every layer. The rows of the batch count as one, back to back.

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import copy
 import importlib
-import inspect
 import re
-from collections.abc import Callable, Iterator
-from functools import partial, update_wrapper
-from typing import Any, NamedTuple, TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 from torch import nn
 
 from ._attention import IMPLEMENTATION, StockAttention, attention_forward
-from ._decoder import decoder_forward
+from ._decoder import Switch, decoder_forward
 from ._families import FAMILIES, Family
+from ._forwards import replace_forward, restore_forward, wrap_forward
+from ._language_model import language_model_forward
+from ._layers import layer_forward
 from ._recurrence import recurrence_forward
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -23,13 +24,9 @@ Model = TypeVar("Model", bound=nn.Module)
 OLDEST_RELEASE, NEWEST_RELEASE = (5, 17), (5, 27)
 
 
-class Switch(NamedTuple):
-    """Kept on a switched decoder."""
-
-    group: dist.ProcessGroup | None
-
-
-def enable(model: Model, *, group: dist.ProcessGroup | None = None) -> Model:
+def enable(
+    model: Model, *, group: dist.ProcessGroup | None = None, low_memory: bool = False, slice_tokens: int = 8192
+) -> Model:
     """Switches a model to deltarelay's convolution, recurrence and attention, and returns it.
 
     Documents in a packed row then never see each other. Their boundaries come from `position_ids` or `cu_seq_lens_q`.
@@ -38,12 +35,19 @@ def enable(model: Model, *, group: dist.ProcessGroup | None = None) -> Model:
     Args:
         model: a Qwen3-Next, Qwen3.5, Kimi Linear or OLMo Hybrid model of transformers, or a module that holds one.
         group: split each call's tokens over this process group; see `shard_batch`. None splits nothing.
+        low_memory: run the layers and the loss a slice of the tokens at a time, and the layers again in the backward.
+            A call with labels then returns no logits.
+        slice_tokens: the tokens of such a slice. The logits take half as many at a time.
     """
     decoders = _decoders("enable", model)
     transformers = importlib.import_module("transformers")
     _check_release(transformers.__version__)
     if group is not None and not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"enable: group must be a process group that holds this rank, or None, got {group!r}")
+    if not isinstance(low_memory, bool):
+        raise TypeError(f"enable: low_memory must be a bool, got {low_memory!r}")
+    if not isinstance(slice_tokens, int) or slice_tokens < 1:
+        raise ValueError(f"enable: slice_tokens must be a positive integer, got {slice_tokens!r}")
     for decoder, _ in decoders:
         if decoder.config.hidden_act not in ("silu", "swish"):
             raise ValueError(f"enable: hidden_act must be 'silu' or 'swish', got {decoder.config.hidden_act!r}")
@@ -55,34 +59,40 @@ def enable(model: Model, *, group: dist.ProcessGroup | None = None) -> Model:
     for decoder, family in decoders:
         for layer in decoder.modules():
             if family.defines(family.recurrence, layer):
-                _replace_forward(layer, partial(recurrence_forward, layer, family))
+                replace_forward(layer, partial(recurrence_forward, layer, family))
             elif family.defines(family.attention, layer):
                 _switch_attention(layer, family)
-        stock = getattr(decoder, _forward_name(decoder))
-        names = tuple(inspect.signature(type(decoder).forward).parameters)[1:]
-        _replace_forward(decoder, update_wrapper(partial(decoder_forward, stock, names, group), stock, updated=()))
-        decoder._deltarelay_switch = Switch(group)
+            elif low_memory and isinstance(layer, transformers.GradientCheckpointingLayer):
+                wrap_forward(layer, layer_forward, layer)
+        wrap_forward(decoder, decoder_forward, decoder)
+        decoder._deltarelay_switch = Switch(group, low_memory, slice_tokens)
+        for owner in language_models(model) if low_memory else ():
+            if decoder in owner.modules():
+                wrap_forward(owner, language_model_forward, owner, decoder)
     return model
 
 
 def disable(model: Model) -> Model:
     """Undoes `enable`, and returns the model."""
-    for decoder, _ in _decoders("disable", model):
-        for module in decoder.modules():
-            attributes = vars(module)
-            attributes.pop("_deltarelay_switch", None)
-            if "_deltarelay_stock" in attributes:
-                module.config = attributes.pop("_deltarelay_stock").layer.config
-            if "_deltarelay_forward" in attributes:
-                name = _forward_name(module)
-                attributes[name] = attributes.pop("_deltarelay_forward") or type(module).forward.__get__(module)
-                if name == "forward" and attributes[name] == type(module).forward.__get__(module):
-                    del attributes[name]
+    _decoders("disable", model)
+    for module in model.modules():
+        attributes = vars(module)
+        attributes.pop("_deltarelay_switch", None)
+        if "_deltarelay_stock" in attributes:
+            module.config = attributes.pop("_deltarelay_stock").layer.config
+        restore_forward(module)
     return model
 
 
-def switches(op: str, model: nn.Module) -> Iterator[Switch | None]:
-    return (vars(decoder).get("_deltarelay_switch") for decoder, _ in _decoders(op, model))
+def switch_of(op: str, model: nn.Module) -> Switch | None:
+    """That of the model's first decoder."""
+    switch: Switch | None = vars(_decoders(op, model)[0][0]).get("_deltarelay_switch")
+    return switch
+
+
+def language_models(model: nn.Module) -> list[Any]:
+    """The modules that own a head. A wrapper that only passes the attribute through is none."""
+    return [each for each in model.modules() if "lm_head" in each._modules]
 
 
 def _decoders(op: str, model: nn.Module) -> list[tuple[Any, Family]]:
@@ -101,16 +111,6 @@ def _check_release(version: str) -> None:
     if not OLDEST_RELEASE <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= NEWEST_RELEASE:
         oldest, newest = (".".join(map(str, each)) for each in (OLDEST_RELEASE, NEWEST_RELEASE))
         raise ValueError(f"enable: transformers must be a release from {oldest} to {newest}, got {version}")
-
-
-def _forward_name(module: nn.Module) -> str:
-    """accelerate wraps the forward, and keeps the inner one under another name."""
-    return "_old_forward" if "_old_forward" in vars(module) else "forward"
-
-
-def _replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
-    attributes, name = vars(module), _forward_name(module)
-    attributes["_deltarelay_forward"], attributes[name] = attributes.get(name), forward
 
 
 def _switch_attention(layer: Any, family: Family) -> None:

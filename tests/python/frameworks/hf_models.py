@@ -91,6 +91,12 @@ def packed(documents):
     }
 
 
+def padded(documents, side):
+    pad = torch.nn.utils.rnn.pad_sequence
+    mask = pad([torch.ones_like(each) for each in documents], batch_first=True, padding_side=side)
+    return {"input_ids": pad(documents, batch_first=True, padding_side=side), "attention_mask": mask}
+
+
 def with_gradients(model, loss, logits):
     parameters = dict(model.named_parameters())
     gradients = torch.autograd.grad(loss, list(parameters.values()), materialize_grads=True)

@@ -17,6 +17,7 @@ from hf_models import (
     make_documents,
     make_model,
     packed,
+    padded,
     transformers,
     with_gradients,
 )
@@ -29,12 +30,6 @@ def run(model, **batch):
     device = model.device
     result = model(**{name: x.to(device) for name, x in batch.items()})
     return with_gradients(model, result.loss, result.logits.flatten(0, 1))
-
-
-def padded(documents, side):
-    pad = torch.nn.utils.rnn.pad_sequence
-    mask = pad([torch.ones_like(each) for each in documents], batch_first=True, padding_side=side)
-    return {"input_ids": pad(documents, batch_first=True, padding_side=side), "attention_mask": mask}
 
 
 @every_family

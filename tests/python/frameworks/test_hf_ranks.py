@@ -13,7 +13,6 @@ import torch
 import torch.distributed as dist
 
 from deltarelay import hf
-from deltarelay._context import context_over
 from hf_models import (
     FAMILIES,
     HYBRID,
@@ -22,43 +21,13 @@ from hf_models import (
     make_documents,
     make_model,
     packed,
+    padded,
     transformers,
     with_gradients,
 )
-from ranks import on_threads
+from hf_threads import summed, threads  # noqa: F401 (a fixture)
 
 LENGTHS = (70, 1, 2, 37)
-
-
-@pytest.fixture
-def threads(monkeypatch):
-    """Returns `run(ranks, work)`, which calls `work(group, rank)` on threads, with stand-ins for process groups."""
-
-    def build_cp_context(cu_seqlens, group, **options):
-        return context_over(group.communicator, cu_seqlens, **options)
-
-    def all_gather_object(shards, own, group):
-        """Building a context makes the ranks wait for each other."""
-        group.board[group.communicator.rank] = own
-        build_cp_context(torch.tensor([0, len(shards)]), group)
-        shards[:] = group.board
-
-    for module in (hf._sharding, hf._decoder):
-        monkeypatch.setattr(module, "build_cp_context", build_cp_context)
-    monkeypatch.setattr(dist, "get_world_size", lambda group: len(group.board))
-    monkeypatch.setattr(dist, "all_gather_object", all_gather_object)
-
-    def run(ranks, work):
-        board = [None] * ranks
-        return on_threads(
-            ranks, lambda each: work(mock.Mock(dist.ProcessGroup, communicator=each, board=board), each.rank)
-        )
-
-    return run
-
-
-def summed(results):
-    return {name: x if name == "logits" else sum(each[name] for each in results) for name, x in results[0].items()}
 
 
 def check_split(threads, family, ranks, batch, prepare=lambda model: model, **options):
@@ -99,6 +68,18 @@ def test_a_padded_batch_is_joined_without_its_padding(threads):
     input_ids = torch.nn.utils.rnn.pad_sequence(make_documents(LENGTHS), batch_first=True)
     mask = torch.arange(max(LENGTHS)) < torch.tensor(LENGTHS)[:, None]
     check_split(threads, "Qwen3_5", 3, {"input_ids": input_ids, "attention_mask": mask, "labels": input_ids})
+
+
+def test_other_tensors_go_with_their_tokens_and_come_back(threads):
+    batch, models = padded(make_documents(LENGTHS), "left"), [make_model("Qwen3_5") for _ in range(3)]
+    batch["advantages"] = torch.stack([batch["input_ids"], -batch["input_ids"]], 2) * 0.5
+
+    def work(group, rank):
+        shard = hf.shard_batch(hf.enable(models[rank], group=group), batch, layout="zigzag")
+        assert torch.equal(shard["advantages"][..., 0], shard["input_ids"] * 0.5)
+        assert torch.equal(hf.unshard(shard["advantages"], batch, shard["cp_context"]), batch["advantages"])
+
+    threads(3, work)
 
 
 def test_a_caller_may_cut_the_row_and_generation_is_not_split(threads):
@@ -164,6 +145,8 @@ def test_the_fsdp_example_learns_and_matches_one_rank(tmp_path):
         "4",
         "--tokens",
         "501",
+        "--slice-tokens",
+        "125",
     ]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
     command = [*launcher, "--nproc-per-node", "2", *script, "--learning-rate", "1e-2", "--output", tmp_path / "tuned"]
@@ -171,6 +154,7 @@ def test_the_fsdp_example_learns_and_matches_one_rank(tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     losses, norms = (list(map(float, re.findall(rf"{name} (\S+)", result.stdout))) for name in ("loss", "norm"))
     assert losses[-1] < losses[0]
+    assert len(re.findall(r"[\d,]+ tokens/s  peak [\d,]+ MiB", result.stdout)) == 4
 
     documents = [each.strip().encode() for each in (root / "LICENSE").read_text().split("\n\n") if each.strip()]
     batch = {name: x[:, :501] for name, x in packed([torch.tensor(list(each)) for each in documents]).items()}

@@ -1,0 +1,55 @@
+"""The log-probability of each token of a batch, for preference and reinforcement learning."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from ._documents import IGNORED_LABEL
+from ._forwards import wrapped
+from ._head import sliced_logprobs
+from ._sharding import Row
+from ._switch import language_models, switch_of
+
+_OP = "token_logprobs"
+
+
+def token_logprobs(model: nn.Module, batch: Mapping[str, Any], *, temperature: float = 1.0, **options: Any) -> Tensor:
+    """Each token's log-probability given those before it in its document, without all the logits at once.
+
+    Under a group, every rank passes the same whole batch and gets the whole result. All must then compute the same
+    loss from it, and their gradients sum to the whole.
+
+    Args:
+        model: one that has been through `enable`.
+        batch: as for `shard_batch`. Only `input_ids` and what marks the documents are read.
+        temperature: divides the logits.
+        options: under a group, passed to `build_cp_context`.
+
+    Returns:
+        float32 [B, T], which is 0 at a document's first token and in padding.
+    """
+    switch, owners = switch_of(_OP, model), language_models(model)
+    if switch is None or len(owners) != 1:
+        raise ValueError(f"{_OP}: model must have one lm_head and have been through enable, got one that has not")
+    if not 0 < temperature < math.inf:
+        raise ValueError(f"{_OP}: temperature must be positive and finite, got {temperature}")
+    row = Row(_OP, batch)
+    inputs = row.inputs()
+    inputs["targets"] = row.shifted(inputs["input_ids"], IGNORED_LABEL)
+    if switch.group is not None:
+        inputs = row.shard(inputs, switch.group, options)
+    elif options:
+        raise ValueError(f"{_OP}: {', '.join(options)} must come with enable(model, group=...), got no group")
+    else:
+        inputs["cu_seq_lens_q"] = row.boundaries
+
+    with wrapped(owners[0].lm_head, partial(sliced_logprobs, inputs.pop("targets"), switch.logit_tokens, temperature)):
+        logprobs = model(**inputs, use_cache=False, return_dict=True).logits
+    if switch.group is not None:
+        logprobs = inputs["cp_context"].gather(logprobs)
+    return row.spread(logprobs.roll(1, 1))
