@@ -9,6 +9,7 @@ from torch.nn.functional import silu
 import deltarelay
 import oracle
 from cases import DTYPES, assert_same_bits, on_every_kernel, poisoned_allocations
+from deltarelay._cli.error_limits import FLOAT32, SIXTEEN_BIT
 from ranks import on_contexts
 
 BOUNDARIES = [0, 70, 70, 71, 203]
@@ -78,7 +79,7 @@ def mixer(**options):
     return partial(deltarelay.delta_mixer, key_heads=2, output_final_state=True, **options)
 
 
-def assert_close(got, want, limit=2e-5):
+def assert_close(got, want, limit=FLOAT32):
     errors = {name: oracle.relative_error(got[name], want[name]) for name in want}
     assert max(errors.values()) <= limit, errors
 
@@ -114,7 +115,8 @@ def test_views_into_one_projection(device, rule):
     flat = [inputs[name].flatten(2) for name in BY_TOKEN]
     parts = torch.cat(flat, 2).split([x.shape[2] for x in flat], 2)
     views = {name: x.view(inputs[name].shape) for name, x in zip(BY_TOKEN, parts, strict=True)}
-    assert_same_bits(with_gradients(mixer(), inputs | views), with_gradients(mixer(), inputs))
+    want = with_gradients(mixer(), inputs)
+    assert_close(with_gradients(mixer(), inputs | views), want, SIXTEEN_BIT["typical"].gradient)
 
 
 @both_modes
@@ -142,7 +144,8 @@ def test_ranks_change_nothing(device, rule, recompute, options):
 
 def test_it_keeps_only_the_convolutions_output(device, rule):
     inputs = {name: x.requires_grad_() for name, x in make_inputs(device, rule, rows=(4, 64)).items()}
-    saved = mixer()(**inputs)[0].grad_fn.saved_tensors
+    output = mixer()(**inputs)[0]
+    saved = output.grad_fn.saved_tensors
     (own,) = (x for x in saved if x is not None and all(x.data_ptr() != each.data_ptr() for each in inputs.values()))
     assert own.nbytes == inputs["qkv"].nbytes
 

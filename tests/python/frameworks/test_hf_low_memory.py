@@ -308,7 +308,7 @@ def test_torch_compile(order, part, low_memory):
 @pytest.mark.parametrize("order", ["enable first", "Liger first"])
 def test_liger(order, low_memory):
     liger = pytest.importorskip("liger_kernel.transformers")
-    model = make_model("Qwen3_5").cuda().train()
+    model, want = make_model("Qwen3_5").cuda().train(), alone("Qwen3_5")
     switches = [
         partial(in_slices, model, low_memory=low_memory),
         partial(liger.apply_liger_kernel_to_qwen3_5, model=model),
@@ -317,9 +317,9 @@ def test_liger(order, low_memory):
         for switch in switches if order == "enable first" else reversed(switches):
             switch()
         assert model(**{name: x.cuda() for name, x in batch().items()}).logits is None
-        assert_agree(step(model, batch()), alone("Qwen3_5"))
+        assert_agree(step(model, batch()), want)
         logprobs = hf.token_logprobs(model, {name: x.cuda() for name, x in batch().items()})
-        assert_agree(gradients(model, -logprobs.sum() / logprobs.count_nonzero()), alone("Qwen3_5"))
+        assert_agree(gradients(model, -logprobs.sum() / logprobs.count_nonzero()), want)
         assert "liger" in hf.disable(model).forward.__module__
 
 
