@@ -26,7 +26,8 @@ def commands_by_source(build: Path) -> dict[Path, list[Entry]]:
     commands = defaultdict(list)
     for entry in json.loads((build / "compile_commands.json").read_text()):
         source = Path(entry["file"]).resolve()
-        if source.suffix != ".cu" and any(source.is_relative_to(folder) for folder in folders):
+        is_foreign = source.suffix == ".cu" or "nanobind-static.dir" in source.parts
+        if not is_foreign and any(source.is_relative_to(folder) for folder in folders):
             commands[source].append(entry)
     return {
         source: [entry for entry in entries if " -o tests/" not in entry["command"]] or entries
