@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any, NamedTuple
 
 import torch
@@ -48,19 +49,20 @@ class Logprobs(torch.autograd.Function):
     def forward(ctx: Any, logits: Tensor, targets: Tensor, overwrite: bool) -> Tensor:
         output, logsumexp = _native.logprobs_forward(Tensors(logits, targets))
         ctx.save_for_backward(logits, targets, logsumexp)
-        ctx.overwrite, ctx.overwritten = overwrite, False
+        ctx.overwrite, ctx.overwritten = overwrite, None
         return output
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None, None]:
         refuse_second_derivative()
-        if ctx.overwritten:  # Under saved-tensor hooks, autograd compares no versions.
-            raise RuntimeError("target_logprobs: with overwrite_logits, the backward can run only once")
         logits, targets, logsumexp = ctx.saved_tensors
+        # Under saved-tensor hooks, autograd compares no versions. A checkpoint brings new logits each time.
+        if ctx.overwritten is not None and ctx.overwritten() is logits.untyped_storage():
+            raise RuntimeError("target_logprobs: with overwrite_logits, the backward can run only once")
         gradient = _native.logprobs_backward(Tensors(logits.detach(), targets), logsumexp, grad_output, ctx.overwrite)
         if ctx.overwrite:
             torch.autograd.graph.increment_version(logits)
-            ctx.overwritten = True
+            ctx.overwritten = weakref.ref(logits.untyped_storage())
         return gradient, None, None
 
 

@@ -118,7 +118,7 @@ def test_a_second_backward_over_the_logits_raises(device, hooks):
     with hooks():
         loss = target_logprobs(logits.requires_grad_() * 2, targets, overwrite_logits=True).sum()
     loss.backward(retain_graph=True)
-    with pytest.raises(RuntimeError, match="only once"):
+    with pytest.raises(RuntimeError, match=r"only once|modified by an inplace operation"):
         loss.backward()
 
 

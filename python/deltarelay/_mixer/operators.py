@@ -21,7 +21,8 @@ def _forward(tensors: Tensors, options: Options, *others: Any) -> tuple[Tensor, 
 def _fake_forward(
     tensors: Tensors, options: Options, with_states: bool, save: bool, size: int | None
 ) -> tuple[Tensor, ...]:
-    qkv, states = tensors.qkv, [None, None]
+    qkv = tensors.qkv
+    states: list[Tensor | None] = [None, None]
     if with_states:
         documents = qkv.shape[0] if tensors.cu_seqlens is None else tensors.cu_seqlens.shape[0] - 1
         heads, value_dim = tensors.gate.shape[2:]

@@ -29,11 +29,10 @@ class Switch(NamedTuple):
         return -(-self.slice_tokens // 2)
 
 
-def decoder_forward(stock: Forward, names: tuple[str, ...], decoder: Any, /, *given: Any, **arguments: Any) -> Any:
+def decoder_forward(
+    stock: Forward, names: tuple[str, ...], decoder: Any, switch: Switch, /, *given: Any, **arguments: Any
+) -> Any:
     """`names` are those of the stock forward's positional parameters."""
-    switch = vars(decoder).get("_deltarelay_switch")
-    if switch is None:  # Within another package's wrapper, this forward outlasts it.
-        return stock(*given, **arguments)
     arguments.update(zip(names, given, strict=False))
     group = switch.group
     context, cache, mask = arguments.pop("cp_context", None), cache_among(arguments), arguments.get("attention_mask")
@@ -61,7 +60,10 @@ def decoder_forward(stock: Forward, names: tuple[str, ...], decoder: Any, /, *gi
         documents = None if prepared else _cached_documents(tokens, positions, mask, cache)
 
     if documents is not None:
-        wants_cache = cache is not None or (arguments.get("use_cache") and not documents.packed)
+        use_cache = arguments.get("use_cache")
+        if use_cache is None:
+            use_cache = decoder.config.use_cache and not decoder.training
+        wants_cache = cache is not None or (use_cache and not documents.packed)
         if switch.low_memory and not prepared and not wants_cache:
             slicing = untraced(Slicing, decoder, documents, tokens.shape[0] * tokens.shape[1], switch.slice_tokens)
             return untraced(sliced_decoder, decoder, stock, slicing, arguments)

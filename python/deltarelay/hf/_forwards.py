@@ -5,12 +5,17 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial, update_wrapper
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+
+from .._tracing import untraced
 
 Forward = Callable[..., Any]
+
+_WRAPPER: ContextVar[Forward] = ContextVar("deltarelay.hf.wrapped")
 
 
 def replace_forward(module: nn.Module, forward: Forward) -> None:
@@ -25,11 +30,10 @@ def wrap_forward(module: nn.Module, wrapper: Forward, *leading: Any) -> None:
     replace_forward(module, update_wrapper(partial(wrapper, stock, names, *leading), stock, updated=()))
 
 
-def restore_forward(module: nn.Module) -> None:
-    """A forward that another package has put in the place of ours stays."""
+def restore_forward(module: nn.Module, unless_replaced: bool) -> None:
     attributes, name = vars(module), _forward_name(module)
     stock, ours = attributes.pop("_deltarelay_forward", (None, None))
-    if ours is None or attributes.get(name) is not ours:
+    if ours is None or (unless_replaced and attributes.get(name) is not ours):
         return
     attributes[name] = stock or type(module).forward.__get__(module)
     if name == "forward" and attributes[name] == type(module).forward.__get__(module):
@@ -38,15 +42,29 @@ def restore_forward(module: nn.Module) -> None:
 
 @contextmanager
 def wrapped(module: nn.Module, wrapper: Forward) -> Iterator[None]:
-    """Meanwhile the forward is `wrapper(stock, ...)`. It runs within the module's hooks, such as FSDP's."""
+    """Meanwhile the forward is `wrapper(stock, ...)`. It runs within the module's hooks, such as FSDP's.
+
+    A compiler sees the same function in every call, and so compiles only once. Of nested uses, only the innermost
+    module may be called.
+    """
     attributes, name = vars(module), _forward_name(module)
-    before, attributes[name] = attributes.get(name), partial(wrapper, getattr(module, name))
+    token = _WRAPPER.set(partial(wrapper, getattr(module, name)))
+    before, attributes[name] = attributes.get(name), _innermost_wrapper
     try:
         yield
     finally:
+        _WRAPPER.reset(token)
         attributes[name] = before
         if before is None:
             del attributes[name]
+
+
+def _innermost_wrapper(x: Tensor) -> Any:
+    return untraced(_call_wrapper, x)
+
+
+def _call_wrapper(x: Tensor) -> Any:
+    return _WRAPPER.get()(x)
 
 
 def _forward_name(module: nn.Module) -> str:

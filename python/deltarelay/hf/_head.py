@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,11 +14,30 @@ from torch.utils.checkpoint import checkpoint
 
 from .._logprobs import target_logprobs
 from ._documents import OP
-from ._forwards import Forward
+from ._forwards import Forward, wrapped
 
 
-def sliced_logprobs(targets: Tensor, size: int, temperature: float, head: Forward, hidden: Tensor) -> Tensor:
+def through_head(head: nn.Module, function: Forward, call: Callable[[], Any]) -> tuple[Any, Tensor]:
+    """`call()`, in which the head gives `function(head, its forward, hidden states)`; and that value."""
+    values: list[Tensor] = []
+
+    def forward(stock: Forward, hidden: Tensor) -> Tensor:
+        values.append(function(head, stock, hidden))
+        return values[0]
+
+    with wrapped(head, forward):
+        result = call()
+    # The gradient must pass FSDP's hooks on the way out, but those may have rounded the value.
+    passed = result.logits.float()
+    return result, values[0].detach().to(passed.device) + (passed - passed.detach()).nan_to_num(0)
+
+
+def sliced_logprobs(
+    targets: Tensor, size: int, temperature: float, module: Any, head: Forward, hidden: Tensor
+) -> Tensor:
     """float32, of the shape of `targets`, and 0 where one is negative. The backward computes the logits again."""
+    if _is_linear(head):  # By then, accelerate may have offloaded the module's weight.
+        head = partial(nn.functional.linear, weight=module.weight, bias=module.bias)
 
     def logprobs(x: Tensor, own: Tensor) -> Tensor:
         logits = head(x) if temperature == 1 else head(x) / temperature
@@ -26,15 +47,15 @@ def sliced_logprobs(targets: Tensor, size: int, temperature: float, head: Forwar
     return torch.cat([checkpoint(logprobs, *each, use_reentrant=False) for each in slices]).view(targets.shape)
 
 
-def sliced_loss(module: nn.Module, targets: Tensor, size: int, count: Tensor, head: Forward, hidden: Tensor) -> Tensor:
+def sliced_loss(targets: Tensor, size: int, count: Tensor, module: Any, head: Forward, hidden: Tensor) -> Tensor:
     """The sum of the cross entropies over `count`. `head` is the forward of `module`."""
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
     factor = -1 / count.to(hidden.device, torch.float32)
-    is_product = getattr(head, "__func__", None) is nn.Linear.forward and module.bias is None
+    is_product = _is_linear(head) and module.bias is None
     # In float16, gradients need the loss scale that only the backward brings.
     if not (is_product and torch.is_grad_enabled() and dtype != torch.float16):
-        return sliced_logprobs(targets, size, 1, head, hidden).sum() * factor
+        return sliced_logprobs(targets, size, 1, module, head, hidden).sum() * factor
     loss: Tensor = _LinearLoss.apply(hidden, module.weight, targets, size, factor, dtype)
     return loss
 
@@ -81,6 +102,10 @@ def _with_gradient(logits: Tensor, targets: Tensor, factor: Tensor) -> tuple[Ten
     with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, Tensor.detach):
         logprobs = target_logprobs(logits.requires_grad_(), targets, overwrite_logits=True)
     return logprobs.detach(), torch.autograd.grad(logprobs, logits, factor.expand(logprobs.shape))[0]
+
+
+def _is_linear(head: Forward) -> bool:
+    return getattr(head, "__func__", None) is nn.Linear.forward
 
 
 def _rows(hidden: Tensor, targets: Tensor, size: int) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from .._tracing import untraced
 from ._documents import IGNORED_LABEL, OP
-from ._forwards import Forward, wrapped
-from ._head import sliced_loss
+from ._forwards import Forward
+from ._head import sliced_loss, through_head
 
 
 def language_model_forward(
@@ -32,11 +32,11 @@ def _with_loss(stock: Forward, model: Any, size: int, arguments: dict[str, Any])
     targets, count = _targets(arguments)
     as_tuple = arguments.pop("return_dict", None) is False
     arguments.pop("skip_logits", None)  # Liger's forward would ask for the labels.
-    with wrapped(model.lm_head, partial(sliced_loss, model.lm_head, targets, size, count)):
-        result = stock(**arguments, return_dict=True)
-    loss = result.logits
+    call = partial(stock, **arguments | {"use_cache": False}, return_dict=True)
+    result, loss = through_head(model.lm_head, partial(sliced_loss, targets, size, count), call)
     if result.get("aux_loss") is not None:
-        loss = loss + model.config.get_text_config().router_aux_loss_coef * result.aux_loss.to(loss.device)
+        owner = model if hasattr(model, "router_aux_loss_coef") else model.config.get_text_config()
+        loss = loss + owner.router_aux_loss_coef * result.aux_loss.to(loss.device)
     result = type(result)(**{**result, "loss": loss, "logits": None})
     return result.to_tuple() if as_tuple else result
 

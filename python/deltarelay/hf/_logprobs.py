@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Mapping
 from functools import partial
@@ -10,8 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ._documents import IGNORED_LABEL
-from ._forwards import wrapped
-from ._head import sliced_logprobs
+from ._head import sliced_logprobs, through_head
 from ._sharding import Row
 from ._switch import language_models, switch_of
 
@@ -26,7 +26,7 @@ def token_logprobs(model: nn.Module, batch: Mapping[str, Any], *, temperature: f
 
     Args:
         model: one that has been through `enable`.
-        batch: as for `shard_batch`. Only `input_ids` and what marks the documents are read.
+        batch: as for `shard_batch`. Only `input_ids` and what marks the documents are read. Images are refused.
         temperature: divides the logits.
         options: under a group, passed to `build_cp_context`.
 
@@ -39,6 +39,11 @@ def token_logprobs(model: nn.Module, batch: Mapping[str, Any], *, temperature: f
     if not 0 < temperature < math.inf:
         raise ValueError(f"{_OP}: temperature must be positive and finite, got {temperature}")
     row = Row(_OP, batch)
+    for name in inspect.signature(type(owners[0]).forward).parameters:
+        if isinstance(batch.get(name), Tensor) and name not in row.tensors:
+            raise ValueError(f"{_OP}: batch must hold text alone, as input_ids, got {name}")
+    if len(row.boundaries) == 1:
+        raise ValueError(f"{_OP}: batch must have a token, got only padding")
     inputs = row.inputs()
     inputs["targets"] = row.shifted(inputs["input_ids"], IGNORED_LABEL)
     if switch.group is not None:
@@ -48,8 +53,8 @@ def token_logprobs(model: nn.Module, batch: Mapping[str, Any], *, temperature: f
     else:
         inputs["cu_seq_lens_q"] = row.boundaries
 
-    with wrapped(owners[0].lm_head, partial(sliced_logprobs, inputs.pop("targets"), switch.logit_tokens, temperature)):
-        logprobs = model(**inputs, use_cache=False, return_dict=True).logits
+    function = partial(sliced_logprobs, inputs.pop("targets"), switch.logit_tokens, temperature)
+    _, logprobs = through_head(owners[0].lm_head, function, partial(model, **inputs, use_cache=False, return_dict=True))
     if switch.group is not None:
         logprobs = inputs["cp_context"].gather(logprobs)
     return row.spread(logprobs.roll(1, 1))

@@ -72,7 +72,7 @@ def _mix(
 
 def _mix_on_cache(layer: Any, family: Family, projections: Projections, cache: Any) -> Tensor:
     qkv, g, beta, gate = projections
-    options = _gate_options(layer, family) | dict.fromkeys(
+    options: dict[str, Any] = _gate_options(layer, family) | dict.fromkeys(
         ("use_qk_l2norm_in_kernel", "use_beta_sigmoid_in_kernel", "use_gate_in_kernel"), True
     )
     chunked = partial(chunk_kda if family.kda else chunk_gated_delta_rule, **options)

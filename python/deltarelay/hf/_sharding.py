@@ -95,6 +95,8 @@ class Row:
         """This rank's part of joined tensors, and `cp_context`."""
         if len(self._kept) < dist.get_world_size(group):
             raise ValueError(f"{self._op}: batch must have a token for each rank, got {len(self._kept)} tokens")
+        if 0 in list(options.get("shard_sizes") or ()):
+            raise ValueError(f"{self._op}: shard_sizes must give each rank a token, got {options['shard_sizes']}")
         context = build_cp_context(self.boundaries, group, **options)
         return {name: context.shard(x) for name, x in tensors.items()} | {"cp_context": context}
 

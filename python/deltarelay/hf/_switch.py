@@ -64,8 +64,8 @@ def enable(
                 _switch_attention(layer, family)
             elif low_memory and isinstance(layer, transformers.GradientCheckpointingLayer):
                 wrap_forward(layer, layer_forward, layer)
-        wrap_forward(decoder, decoder_forward, decoder)
         decoder._deltarelay_switch = Switch(group, low_memory, slice_tokens)
+        wrap_forward(decoder, decoder_forward, decoder, decoder._deltarelay_switch)
         for owner in language_models(model) if low_memory else ():
             if decoder in owner.modules():
                 wrap_forward(owner, language_model_forward, owner, decoder)
@@ -75,12 +75,13 @@ def enable(
 def disable(model: Model) -> Model:
     """Undoes `enable`, and returns the model."""
     _decoders("disable", model)
+    owners = language_models(model)
     for module in model.modules():
         attributes = vars(module)
         attributes.pop("_deltarelay_switch", None)
         if "_deltarelay_stock" in attributes:
             module.config = attributes.pop("_deltarelay_stock").layer.config
-        restore_forward(module)
+        restore_forward(module, unless_replaced=module in owners)  # Liger and accelerate put theirs there.
     return model
 
 

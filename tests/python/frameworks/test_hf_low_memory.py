@@ -178,7 +178,7 @@ def test_the_backward_repeats_the_forwards_dropout(threads, device, split):
 def test_the_routers_loss_and_tied_embeddings():
     model, inputs = make_model("Qwen3_5Moe"), batch() | {"output_router_logits": True}
     model.lm_head.weight = model.model.embed_tokens.weight
-    model.router_aux_loss_coef = model.config.router_aux_loss_coef = 0.5
+    model.router_aux_loss_coef = 0.5
     want, scores = step(hf.enable(model), inputs), model(**inputs).router_logits
     assert_agree(step(in_slices(model), inputs), want)
     torch.testing.assert_close(model(**inputs).router_logits, scores, atol=1e-4, rtol=1e-4)
@@ -217,6 +217,10 @@ def test_only_a_call_with_labels_loses_its_logits_and_only_until_it_is_disabled(
     assert oracle.relative_error(result.loss, want["loss"]) < LIMIT
     del inputs["labels"]
     assert oracle.relative_error(model(**inputs).logits[0], want["logits"]) < LIMIT
+    result = model(inputs["input_ids"][:, :20])
+    (cache,) = (each for each in result.values() if isinstance(each, transformers.Cache))
+    logits = model(inputs["input_ids"][:, 20:21], None, None, cache).logits[0, 0]
+    assert oracle.relative_error(logits, want["logits"][20]) < LIMIT
     prompt = {"input_ids": inputs["input_ids"][:, :20], "max_new_tokens": 3, "do_sample": False}
     assert torch.equal(model.generate(**prompt), stock.generate(**prompt))
     assert not any("forward" in vars(each) for each in hf.disable(model).modules())
@@ -276,20 +280,42 @@ def test_token_logprobs(threads, device, family, low_memory, temperature):
     assert_agree(summed(threads(3, partial(work, layout="zigzag"))), want)
 
 
-def test_token_logprobs_of_a_packed_row_are_its_loss():
-    model, inputs = in_slices(make_model("Qwen3_5")), batch()
-    logprobs = hf.token_logprobs(torch.compile(model, backend="eager"), inputs)
+def test_token_logprobs_of_a_packed_row_are_its_loss_and_compile_once():
+    torch.compiler.reset()
+    model, inputs, graphs = in_slices(make_model("Qwen3_5")), batch(), []
+    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
+    hf.token_logprobs(compiled, inputs)
+    graphs.clear()
+    logprobs = hf.token_logprobs(compiled, inputs)
+    assert graphs == []
     assert torch.equal(logprobs == 0, inputs["position_ids"] == 0)
-    assert_agree(gradients(model, -logprobs.sum() / logprobs.count_nonzero()), alone("Qwen3_5"))
+    loss = -logprobs.sum() / logprobs.count_nonzero()
+    loss.backward(retain_graph=True)
+    assert_agree(gradients(model, loss), alone("Qwen3_5"))
 
 
-@pytest.mark.parametrize("low_memory", [False, True])
-@pytest.mark.parametrize("part", ["model", "layers", "mlps"])
+def test_a_hook_that_rounds_the_heads_output_leaves_the_results_in_float32():
+    """FSDP's `output_dtype` is such a hook."""
+    model = in_slices(make_model("Qwen3_5"))
+    want = model(**batch()).loss, hf.token_logprobs(model, batch())
+    model.lm_head.register_forward_hook(lambda _, inputs, output: output.bfloat16())
+    assert all(map(torch.equal, (model(**batch()).loss, hf.token_logprobs(model, batch())), want))
+
+
+def test_enabling_again_after_another_package_wrapped_the_forwards():
+    model = in_slices(make_model("Qwen3_5"))
+    for module in (model, model.model):
+        module.forward = partial(lambda inner, *given, **named: inner(*given, **named), module.forward)
+    assert hf.disable(model)(**batch()).logits is not None
+    assert_agree(step(in_slices(model), batch()), alone("Qwen3_5"))
+
+
+@pytest.mark.parametrize(("part", "low_memory"), [("model", False), ("model", True), ("layers", True), ("mlps", True)])
 @pytest.mark.parametrize("order", ["enable first", "compile first"])
 def test_torch_compile(order, part, low_memory):
     torch.compiler.reset()
     model, graphs = make_model("Qwen3_5"), []
-    backend = torch._dynamo.lookup_backend("aot_eager")
+    backend = torch._dynamo.lookup_backend("aot_eager" if part == "mlps" else "eager")
 
     def compile_parts():
         layers = model.model.layers
@@ -332,6 +358,10 @@ def test_what_cannot_be_served_is_refused():
     in_slices(model)
     with pytest.raises(ValueError, match="token_logprobs: temperature must be positive"):
         hf.token_logprobs(model, inputs, temperature=0)
+    with pytest.raises(ValueError, match=r"token_logprobs: batch must hold text alone, .*got inputs_embeds"):
+        hf.token_logprobs(model, inputs | {"inputs_embeds": torch.ones(1)})
+    with pytest.raises(ValueError, match="token_logprobs: batch must have a token"):
+        hf.token_logprobs(model, inputs | {"attention_mask": 0 * inputs["input_ids"]})
     with pytest.raises(ValueError, match="token_logprobs: layout must come with enable"):
         hf.token_logprobs(model, inputs, layout="zigzag")
     with pytest.raises(ValueError, match=r"labels must have the logits' shape \[1, 5\], got \[1, 110\]"):

@@ -128,6 +128,8 @@ def test_a_bad_batch_is_refused(threads):
     ):
         with pytest.raises((ValueError, TypeError), match=f"shard_batch: .*{message}"):
             hf.shard_batch(model, batch | change)
+    with pytest.raises(ValueError, match="shard_batch: shard_sizes must give each rank a token"):
+        hf.shard_batch(model, packed(make_documents([5])), shard_sizes=[0, 2, 1, 1, 1])
 
 
 def test_the_fsdp_example_learns_and_matches_one_rank(tmp_path):
