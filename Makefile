@@ -30,8 +30,8 @@ OPTIONS := $(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache 
 CMAKE := cmake -S . -G Ninja --log-level=NOTICE $(OPTIONS)
 CONFIGURE = $(CMAKE) -B $(BUILD) -DDELTARELAY_CUDA=$(CUDA) -DDELTARELAY_PYTHON=ON -DPython_EXECUTABLE=$(VENV_PYTHON)
 
-.PHONY: demo test python-test cpp-test thread-test install-test framework-test oldest-test kernel-check gpu-test lint \
-	format library clean
+.PHONY: demo test python-test cpp-test thread-test install-test framework-test oldest-environment oldest-test \
+	kernel-check gpu-test lint format library clean
 .NOTPARALLEL:
 
 demo: library
@@ -46,9 +46,11 @@ python-test: library $(VENV)/installed-test
 framework-test: library $(VENV)/installed-test $(VENV)/installed-frameworks
 	$(VENV_PYTHON) $(PYTEST) -m 'framework and not large'
 
-oldest-test: library
+oldest-environment:
 	$(BASE_PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/python $(PIP_INSTALL) -r requirements/oldest.txt
+
+oldest-test: library oldest-environment
 	PYTHONPATH=$(BUILD)/python $(OLDEST)/bin/python $(PYTEST) -m 'not large' $(FRONT_END)
 
 kernel-check: override CUDA = ON

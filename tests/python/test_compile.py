@@ -189,6 +189,10 @@ def test_every_operator_passes_opcheck(device, rule):
         x, gate, weight = (each.clone().requires_grad_() for each in (q, k, k[0, 0, 0]))
         targets = torch.tensor([3, -1], device=device).expand(1, 9, 2)
         deltarelay.target_logprobs(deltarelay.gated_rms_norm(x, gate, weight).clone(), targets).sum().backward()
+        qkv = torch.cat([each.flatten(2) for each in (q, k, v)], 2).requires_grad_()
+        weights = {"conv_weight": qkv[0, :4].T.detach(), "norm_weight": v[0, 0, 0]}
+        mixed, *_ = deltarelay.delta_mixer(qkv, g, beta, v, key_heads=2, lower_bound=-5.0, **weights)
+        mixed.sum().backward()
         deltarelay.state_summary(k, v, g, beta)
         deltarelay.state_gradient_summary(q, k, g, beta, v)
         deltarelay.chunk_transitions(k, g, beta, 4)

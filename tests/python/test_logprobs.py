@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.autograd.graph import saved_tensors_hooks
 
 import oracle
 from cases import assert_same_bits
@@ -112,14 +113,22 @@ def test_a_target_past_the_vocabulary(device, target):
         assert got["dlogits"].isnan().sum(1).tolist() == [0, 50, 0, 0]
 
 
-@pytest.mark.parametrize("hooks", [nullcontext, torch.autograd.graph.save_on_cpu])
+@pytest.mark.parametrize("hooks", [nullcontext(), saved_tensors_hooks(torch.detach, torch.detach)])
 def test_a_second_backward_over_the_logits_raises(device, hooks):
     logits, targets = make(device, (4, 50))[0].values()
-    with hooks():
+    with hooks:
         loss = target_logprobs(logits.requires_grad_() * 2, targets, overwrite_logits=True).sum()
     loss.backward(retain_graph=True)
     with pytest.raises(RuntimeError, match=r"only once|modified by an inplace operation"):
         loss.backward()
+
+
+def test_a_second_backward_over_a_new_copy_of_the_logits_is_right(device):
+    logits, targets = make(device, (4, 50))[0].values()
+    with saved_tensors_hooks(torch.detach, torch.clone):
+        loss = target_logprobs(logits.requires_grad_() * 2, targets, overwrite_logits=True).sum()
+    first, second = (torch.autograd.grad(loss, logits, retain_graph=True)[0] for _ in range(2))
+    assert torch.equal(first, second)
 
 
 def test_another_reader_of_overwritten_logits_raises(device):
