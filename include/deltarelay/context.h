@@ -28,11 +28,15 @@ struct ContextOptions {
   /// must then pass the same optional tensors to a call.
   int ulysses_degree = 1;
   std::int64_t num_decodes = 0;  ///< For "per_document": leading documents that every rank holds whole.
-  /// Every call starts with an all-gather on the host, and throws RuntimeError on all ranks if their sizes or types
-  /// differ, or if one of them has called `refuse_call`.
+  /// Every call starts with an all-gather on the host, and throws RuntimeError on all ranks if their contexts, sizes,
+  /// types or options differ, or if one of them has called `refuse_call`.
   bool check_calls = false;
   /// How softmax attention's keys travel: "auto", "allgather" or "ring".
   std::string attention_method = "auto";
+  /// Without `check_calls`, the same comparison runs on the stream of the call, and the host does not wait for it. Where
+  /// ranks differ, the call's results are NaN on all of them. The first call or context after that has happened throws
+  /// RuntimeError.
+  bool watch_calls = true;
 };
 
 /// The tokens, or the rows, from `begin` up to but not including `end`.
@@ -61,7 +65,8 @@ class DELTARELAY_API Context {
   [[nodiscard]] const ContextOptions& options() const { return options_; }
 
   /// Takes the place of a call that has thrown ValueError or TypeError on this rank, or whose memory could not be had,
-  /// so that the others throw instead of waiting. It does nothing without `check_calls`.
+  /// so that the others throw instead of waiting. Without `check_calls` it sends nothing, and only keeps this rank's next
+  /// call from passing for the one that it missed.
   void refuse_call() const;
 
  private:

@@ -91,6 +91,7 @@ void build_context(Context* memory, nb::handle cu_seqlens, const std::shared_ptr
     convert(given, "num_decodes", options.num_decodes, "an integer");
     convert(given, "attention_method", options.attention_method, "a string");
     convert(given, "check_calls", options.check_calls, "a bool");
+    convert(given, "watch_calls", options.watch_calls, "a bool");
     boundaries = view_of(cu_seqlens, kBuild, "cu_seqlens");
   } catch (const std::invalid_argument&) {
     error = std::current_exception();

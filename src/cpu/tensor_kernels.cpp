@@ -109,6 +109,27 @@ void CpuTensorKernels::upload(const TensorView& destination, const void* source,
   if (bytes > 0) std::memcpy(destination.data, source, bytes);
 }
 
+void CpuTensorKernels::run(const CompareParams& params, const Execution& /*execution*/) const {
+  const auto* values = static_cast<const std::int64_t*>(params.values.data);
+  auto& differ = *static_cast<std::int64_t*>(params.differ.data);
+  differ = 0;
+  for (int term = 0; params.terms[term] != nullptr; ++term) {
+    for (std::int64_t rank = 1; rank < params.values.shape[0]; ++rank) {
+      if (values[rank * params.values.shape[1] + term] == values[term]) continue;
+      differ = 1;
+      return report(*params.finding, params.op, params.terms[term], rank);
+    }
+  }
+}
+
+void CpuTensorKernels::run(const SpoilParams& params, const Execution& execution) const {
+  if (*static_cast<const std::int64_t*>(params.differ.data) == 0) return;
+  std::int64_t ones = -1;
+  for (const TensorView& result : params.results) {
+    if (result.present()) fill(result, {.data = &ones}, execution.threads);
+  }
+}
+
 const TensorKernels& tensor_kernels(InstructionSet instruction_set) {
   return kernels_for<CpuTensorKernels, tensor::kTables>(instruction_set);
 }

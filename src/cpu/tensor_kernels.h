@@ -16,6 +16,8 @@ class CpuTensorKernels final : public TensorKernels {
   void copy(const TensorView& destination, const TensorView& source, const Execution& execution) const override;
   void zero(const TensorView& destination, const Execution& execution) const override;
   void upload(const TensorView& destination, const void* source, const Execution& execution) const override;
+  void run(const CompareParams& params, const Execution& execution) const override;
+  void run(const SpoilParams& params, const Execution& execution) const override;
 
  private:
   const tensor::AffineKernels& target_;

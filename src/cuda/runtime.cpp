@@ -145,6 +145,22 @@ void copy_from_host(void* destination, const void* source, std::size_t bytes, vo
         "copy to the device");
 }
 
+void* mapped_for_kernels(void* memory, std::size_t bytes) {
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  cudaPointerAttributes attributes{};
+  check(cudaPointerGetAttributes(&attributes, memory), "look up host memory");
+  if (attributes.type == cudaMemoryTypeUnregistered) {
+    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;  // A graph may be in capture.
+    cudaThreadExchangeStreamCaptureMode(&mode);
+    const cudaError_t status = cudaHostRegister(memory, bytes, cudaHostRegisterPortable | cudaHostRegisterMapped);
+    cudaThreadExchangeStreamCaptureMode(&mode);
+    check(status, "map host memory");
+    check(cudaPointerGetAttributes(&attributes, memory), "look up host memory");
+  }
+  return attributes.devicePointer;
+}
+
 TensorMap make_tensor_map(const TiledTensor& tensor) {
   // Looked up at run time, so that the library loads where there is no driver.
   static const auto encode = [] {

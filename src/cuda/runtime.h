@@ -35,6 +35,9 @@ void launch_kernel(const void* kernel, const Grid& grid, const void* arguments, 
 void fill_zero(void* destination, std::size_t bytes, void* stream);
 void copy_from_host(void* destination, const void* source, std::size_t bytes, void* stream);
 
+/// The address at which kernels reach host memory that is never freed.
+void* mapped_for_kernels(void* memory, std::size_t bytes);
+
 /// What Hopper's copy engine knows of a tensor.
 struct alignas(64) TensorMap {
   std::uint64_t opaque[16];

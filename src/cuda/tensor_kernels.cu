@@ -46,8 +46,9 @@ struct CopyArguments {
   int64_t source_strides[TensorView::kMaxDims + 1] = {};
 };
 
-template <class Unit>
-__global__ void __launch_bounds__(kCopyThreads) copy_kernel(const __grid_constant__ CopyArguments arguments) {
+/// Calls `visit(to, from)` with the offsets of this thread's share of the units.
+template <class Visitor>
+DELTARELAY_DEVICE void for_each_unit(const CopyArguments& arguments, Visitor visit) {
   const int64_t threads = static_cast<int64_t>(gridDim.x) * kCopyThreads;
   for (int64_t unit = static_cast<int64_t>(block_index()) * kCopyThreads + thread_index(); unit < arguments.units;
        unit += threads) {
@@ -61,8 +62,44 @@ __global__ void __launch_bounds__(kCopyThreads) copy_kernel(const __grid_constan
       from += index * arguments.source_strides[dim];
       rest = outer;
     }
+    visit(to, from);
+  }
+}
+
+template <class Unit>
+__global__ void __launch_bounds__(kCopyThreads) copy_kernel(const __grid_constant__ CopyArguments arguments) {
+  for_each_unit(arguments, [&](int64_t to, int64_t from) {
     static_cast<Unit*>(arguments.destination)[to] =
         arguments.source == nullptr ? Unit{} : static_cast<const Unit*>(arguments.source)[from];
+  });
+}
+
+/// A lane takes a term, so one warp reads each rank's row at once.
+__global__ void __launch_bounds__(kWarp) compare_kernel(const __grid_constant__ CompareParams params) {
+  static_assert(kMaxTerms < kWarp);
+  const auto* values = static_cast<const int64_t*>(params.values.data) + lane_index();
+  const char* term = params.terms[lane_index()];
+  int64_t other = 0;
+  for (int64_t rank = term == nullptr ? 0 : params.values.shape[0] - 1; rank > 0; --rank) {
+    other = values[rank * params.values.shape[1]] == values[0] ? other : rank;
+  }
+  const uint32_t lanes = __ballot_sync(kAllLanes, other != 0);
+  if (lane_index() == 0) *static_cast<int64_t*>(params.differ.data) = lanes == 0 ? 0 : 1;
+  if (other != 0 && lanes % (1U << lane_index()) == 0) report(*params.finding, params.op, term, other);
+}
+
+struct SpoilArguments {
+  const int64_t* differ = nullptr;
+  int count = 0;
+  CopyArguments results[kMaxResults];  ///< In bytes.
+};
+
+__global__ void __launch_bounds__(kCopyThreads) spoil_kernel(const __grid_constant__ SpoilArguments arguments) {
+  if (*arguments.differ == 0) return;
+  DELTARELAY_NO_UNROLL
+  for (int index = 0; index < arguments.count; ++index) {
+    const CopyArguments& result = arguments.results[index];
+    for_each_unit(result, [&](int64_t to, int64_t /*from*/) { static_cast<uint8_t*>(result.destination)[to] = 0xFF; });
   }
 }
 
@@ -153,6 +190,28 @@ class CudaTensorKernels final : public TensorKernels {
     const DeviceGuard guard(destination.device.index);
     copy_from_host(destination.data, source, destination.elements() * element_bytes(destination.dtype),
                    execution.stream);
+  }
+
+  void run(const CompareParams& params, const Execution& execution) const override {
+    const DeviceGuard guard(params.values.device.index);
+    CompareParams arguments = params;
+    const std::size_t offset = reinterpret_cast<uintptr_t>(params.finding) % kFindingsPage;
+    void* page = mapped_for_kernels(reinterpret_cast<std::byte*>(params.finding) - offset, kFindingsPage);
+    arguments.finding = reinterpret_cast<Finding*>(static_cast<std::byte*>(page) + offset);
+    launch(compare_kernel, {1, kWarp, 0}, arguments, execution.stream);
+  }
+
+  /// It nearly always has nothing to do, so the grid is small.
+  void run(const SpoilParams& params, const Execution& execution) const override {
+    const DeviceGuard guard(params.differ.device.index);
+    SpoilArguments arguments{.differ = static_cast<const int64_t*>(params.differ.data)};
+    for (const TensorView& result : params.results) {
+      if (!result.present() || result.elements() == 0) continue;
+      CopyArguments& bytes = arguments.results[arguments.count++] = describe_copy(result, {});
+      bytes.units = result.elements() * element_bytes(result.dtype);
+    }
+    launch(spoil_kernel, {device_properties(params.differ.device.index).multiprocessors, kCopyThreads, 0}, arguments,
+           execution.stream);
   }
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "deltarelay/tensor.h"
+#include "interface/findings.h"
 
 namespace deltarelay {
 
@@ -25,6 +26,8 @@ class TensorKernels {
   virtual void zero(const TensorView& destination, const Execution& execution) const = 0;
   /// From pageable host memory, which may be reused on return, to contiguous memory of this device.
   virtual void upload(const TensorView& destination, const void* source, const Execution& execution) const = 0;
+  virtual void run(const CompareParams& params, const Execution& execution) const = 0;
+  virtual void run(const SpoilParams& params, const Execution& execution) const = 0;
 };
 
 }  // namespace deltarelay

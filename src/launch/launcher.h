@@ -109,6 +109,14 @@ class Launcher {
     if (live_) backend_.logprobs.run(call, execution_);
   }
 
+  void run(const CompareParams& params) {
+    if (live_) backend_.tensor.run(params, execution_);
+  }
+
+  void run(const SpoilParams& params) {
+    if (live_) backend_.tensor.run(params, execution_);
+  }
+
   void affine(const AffineParams& params) const {
     if (live_) backend_.tensor.affine(params, execution_);
   }

@@ -58,16 +58,10 @@ class Attention {
     return {inputs_.q.shape[0], problem_.heads(), problem_.value_dim()};
   }
 
-  /// What the ranks' messages depend on.
-  [[nodiscard]] std::vector<std::int64_t> signature(const AttentionResult& result) const {
-    return {problem_.heads(),
-            problem_.key_heads(),
-            problem_.key_dim(),
-            problem_.value_dim(),
-            problem_.window.lowest,
-            problem_.window.highest,
-            static_cast<int>(inputs_.q.dtype),
-            static_cast<int>(result.output.dtype)};
+  template <class Call>
+  [[nodiscard]] auto agreed_steps(const Call& call) const {
+    const auto sign = [this, &call] { return signature(call); };
+    return agreed(check_, inputs_.context, sign, steps(call));
   }
 
   /// Checks the rest of the call, and returns the function that issues its steps.
@@ -110,6 +104,21 @@ class Attention {
   [[nodiscard]] Argument k() const { return {"k", inputs_.k}; }
   [[nodiscard]] Argument v() const { return {"v", inputs_.v}; }
   [[nodiscard]] Argument mask() const { return {"mask", inputs_.mask}; }
+
+  [[nodiscard]] Terms terms(const AttentionResult& result) const {
+    return {{kSizes, fingerprint({problem_.heads(), problem_.key_heads(), problem_.key_dim(), problem_.value_dim(),
+                                  static_cast<int>(inputs_.q.dtype), static_cast<int>(result.output.dtype)})},
+            {"causal and window", fingerprint({problem_.window.lowest, problem_.window.highest})},
+            {"scale", fingerprint(problem_.scale)}};
+  }
+
+  [[nodiscard]] Signature signature(const AttentionForward& call) const {
+    return {.terms = terms(call.result), .results = {call.result.output, call.result.row_max, call.result.row_sum}};
+  }
+
+  [[nodiscard]] Signature signature(const AttentionBackward& call) const {
+    return {.backward = true, .terms = terms(call.result), .results = {call.grad_q, call.grad_k, call.grad_v}};
+  }
 
   template <class Params>
   void issue(const Params& params, Launcher& launcher) const {
@@ -217,7 +226,13 @@ class Attention {
 template <class Call>
 std::size_t measure_attention(const Call& call, int threads) {
   const Attention op(call.inputs);
-  return Launcher::workspace_bytes(op.checker(), op.q(), threads, op.steps(call));
+  return Launcher::workspace_bytes(op.checker(), op.q(), threads, op.agreed_steps(call));
+}
+
+template <class Call>
+void launch_attention(const Call& call, const Execution& execution) {
+  const Attention op(call.inputs);
+  Launcher::launch(op.checker(), op.q(), execution, op.agreed_steps(call));
 }
 
 bool is_same_view(const TensorView& a, const TensorView& b) {
@@ -264,17 +279,8 @@ std::size_t workspace_bytes(const AttentionMerge& call, int /*threads*/) {
   return 0;
 }
 
-void run(const AttentionForward& call, const Execution& execution) {
-  const Attention op(call.inputs);
-  Launcher::launch(op.checker(), op.q(), execution,
-                   agreed(op.checker(), call.inputs.context, op.signature(call.result), op.steps(call)));
-}
-
-void run(const AttentionBackward& call, const Execution& execution) {
-  const Attention op(call.inputs);
-  Launcher::launch(op.checker(), op.q(), execution,
-                   agreed(op.checker(), call.inputs.context, backward_of(op.signature(call.result)), op.steps(call)));
-}
+void run(const AttentionForward& call, const Execution& execution) { launch_attention(call, execution); }
+void run(const AttentionBackward& call, const Execution& execution) { launch_attention(call, execution); }
 
 void run(const AttentionMerge& call, const Execution& execution) {
   const Checker check("merge_attention");

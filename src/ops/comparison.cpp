@@ -7,13 +7,21 @@ namespace deltarelay {
 
 std::int64_t compared_calls(const Context& context) { return parallel::ContextState::of(context).compared_calls; }
 
-void compare_calls(const Checker& check, const Context& context, const std::vector<std::int64_t>& signature) {
-  if (!context.options().check_calls) return;
+TensorView compare_calls(const Checker& check, const Context& context, const Signature& signature, Launcher& launcher) {
   const parallel::ContextState& state = parallel::ContextState::of(context);
-  ++state.compared_calls;
-  parallel::agree<RuntimeError>(check, *state.row().communicator,
-                                {{"the op", parallel::fingerprint(check.op())},
-                                 {"the direction, sizes, types and states", parallel::fingerprint(signature)}});
+  Communicator& communicator = *state.row().communicator;
+  if (communicator.size() == 1) return {};
+  Terms terms{{"the direction, forward or backward,", signature.backward},
+              {"cp_context", state.fingerprint},
+              {"the number of calls that raised", state.skipped_calls}};
+  terms.insert(terms.end(), signature.terms.begin(), signature.terms.end());
+  if (launcher.live()) {
+    parallel::throw_earlier_difference(check, communicator);
+    ++state.compared_calls;
+  }
+  if (!context.options().check_calls) return parallel::agree_later(check, communicator, terms, launcher);
+  if (launcher.live()) parallel::agree<RuntimeError>(check, communicator, terms);
+  return {};
 }
 
 }  // namespace deltarelay

@@ -1,35 +1,53 @@
-// Under `check_calls`, the ranks compare each call before its first step.
+// The ranks compare each call before its first step: on the host under `check_calls`, or else on the device.
 #pragma once
 
 #include <cstdint>
 #include <utility>
-#include <vector>
 
 #include "core/checker.h"
 #include "deltarelay/context.h"
+#include "deltarelay/convolution.h"
+#include "deltarelay/delta_rule.h"
 #include "launch/launcher.h"
+#include "parallel/agreement.h"
 
 namespace deltarelay {
+
+using parallel::fingerprint;
+using parallel::Terms;
 
 /// How many calls the ranks have begun to compare. A failed call that has not raised this still has to be refused. The
 /// Python module calls this, so the library exports it; it is no part of the public API.
 DELTARELAY_API std::int64_t compared_calls(const Context& context);
 
-/// `signature` holds the sizes, types and options that a call's messages depend on.
-void compare_calls(const Checker& check, const Context& context, const std::vector<std::int64_t>& signature);
+struct Signature {
+  bool backward = false;
+  Terms terms;  ///< What the messages depend on, and the options without which the ranks compute different functions.
+  decltype(SpoilParams::results) results;
+};
 
-/// A backward's signature, which matches no forward's.
-inline std::vector<std::int64_t> backward_of(std::vector<std::int64_t> signature) {
-  signature.push_back(-1);
-  return signature;
-}
+inline constexpr const char* kSizes = "the sizes, types and states";
 
-/// The steps, after the ranks have compared their calls if the context asks for that. By then every check has passed.
-template <class Steps>
-auto agreed(const Checker& check, const Context* context, std::vector<std::int64_t> signature, const Steps& steps) {
-  return [&check, context, signature = std::move(signature), &steps](Launcher& launcher) {
-    if (launcher.live() && context != nullptr) compare_calls(check, *context, signature);
+// The mixer's is made of these.
+Signature signature_of(const ConvolutionForward& call);
+Signature signature_of(const ConvolutionBackward& call);
+Signature signature_of(const DeltaRuleForward& call);
+Signature signature_of(const DeltaRuleBackward& call);
+
+/// Returns `SpoilParams::differ`, which is absent unless the device compares.
+TensorView compare_calls(const Checker& check, const Context& context, const Signature& signature, Launcher& launcher);
+
+/// The steps, after the ranks have compared `sign()` if the context asks for that. By then every check has passed.
+template <class Sign, class Steps>
+auto agreed(const Checker& check, const Context* context, Sign sign, Steps steps) {
+  return [&check, context, sign, steps = std::move(steps)](Launcher& launcher) {
+    if (context == nullptr || !(context->options().check_calls || context->options().watch_calls)) {
+      return steps(launcher);
+    }
+    const Signature signature = launcher.live() ? sign() : Signature{};
+    const TensorView differ = compare_calls(check, *context, signature, launcher);
     steps(launcher);
+    if (differ.present()) launcher.run(SpoilParams{differ, signature.results});
   };
 }
 

@@ -18,27 +18,33 @@ Context::Context(const TensorView& cu_seqlens, const std::shared_ptr<Communicato
   if (rank < 0 || rank >= ranks) check.fail("communicator must have a rank in [0, ", ranks, "), got ", rank);
 
   std::vector<std::int64_t> boundaries;
+  std::shared_ptr<parallel::ContextState> state;
   try {
     boundaries = check.boundaries({"cu_seqlens", cu_seqlens});
     const parallel::Strategy strategy = parallel::checked_strategy(check, options, ranks);
-    state_ = std::make_shared<const parallel::ContextState>(
+    state = std::make_shared<parallel::ContextState>(
         communicator, parallel::checked_layout(check, options, boundaries, ranks), strategy);
   } catch (...) {
     parallel::refuse(*communicator);
     throw;
   }
   std::vector<std::int64_t> sizes;
-  for (const parallel::Shard& shard : state_->row().layout.shards) sizes.push_back(shard.tokens());
-  parallel::agree<ValueError>(check, *communicator,
-                              {{"cu_seqlens", fingerprint(boundaries)},
-                               {"layout", fingerprint(options.layout)},
-                               {"num_decodes", static_cast<std::uint64_t>(options.num_decodes)},
-                               {"shard_sizes", fingerprint(sizes)},
-                               {"method", fingerprint(options.method)},
-                               {"allgather_group_size", static_cast<std::uint64_t>(options.allgather_group_size)},
-                               {"ulysses_degree", static_cast<std::uint64_t>(options.ulysses_degree)},
-                               {"attention_method", fingerprint(options.attention_method)},
-                               {"check_calls", options.check_calls ? 1U : 0U}});
+  for (const parallel::Shard& shard : state->row().layout.shards) sizes.push_back(shard.tokens());
+  const parallel::Terms terms{{"cu_seqlens", fingerprint(boundaries)},
+                              {"layout", fingerprint(options.layout)},
+                              {"num_decodes", options.num_decodes},
+                              {"shard_sizes", fingerprint(sizes)},
+                              {"method", fingerprint(options.method)},
+                              {"allgather_group_size", options.allgather_group_size},
+                              {"ulysses_degree", options.ulysses_degree},
+                              {"attention_method", fingerprint(options.attention_method)},
+                              {"check_calls", options.check_calls},
+                              {"watch_calls", options.watch_calls}};
+  parallel::agree<ValueError>(check, *communicator, terms);
+  // The host has now waited, so all ranks know of the same calls.
+  parallel::throw_earlier_difference(check, *communicator);
+  state->fingerprint = fingerprint(terms);
+  state_ = state;
   options_.method = parallel::name_of(state_->row().method);
 }
 
@@ -49,7 +55,8 @@ const std::vector<Range>& Context::shard() const { return state_->row().shard().
 std::int64_t Context::copied_tokens() const { return state_->row().shard().copied_tokens; }
 
 void Context::refuse_call() const {
-  if (options_.check_calls) parallel::refuse(*state_->row().communicator);
+  if (options_.check_calls) return parallel::refuse(*state_->row().communicator);
+  ++state_->skipped_calls;
 }
 
 }  // namespace deltarelay

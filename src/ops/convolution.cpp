@@ -58,9 +58,16 @@ class Convolution {
     return {documents_.state_rows, problem_.channels, problem_.width};
   }
 
-  /// What the ranks' messages depend on.
-  [[nodiscard]] std::vector<std::int64_t> signature() const {
-    return {documents_.state_rows, problem_.channels, problem_.width};
+  [[nodiscard]] Terms terms() const {
+    return {{kSizes, fingerprint({documents_.state_rows, problem_.channels, problem_.width})},
+            {"activation", problem_.silu},
+            {"whether bias is given", problem_.bias.present()}};
+  }
+
+  template <class Call>
+  [[nodiscard]] auto agreed_steps(const Call& call) const {
+    const auto sign = [&call] { return signature_of(call); };
+    return agreed(check_, inputs_.context, sign, steps(call));
   }
 
   [[nodiscard]] std::size_t saved_bytes() const {
@@ -186,7 +193,13 @@ class Convolution {
 template <class Call>
 std::size_t measure_convolution(const Call& call, int threads) {
   const Convolution convolution(call.inputs);
-  return Launcher::workspace_bytes(convolution.checker(), convolution.x(), threads, convolution.steps(call));
+  return Launcher::workspace_bytes(convolution.checker(), convolution.x(), threads, convolution.agreed_steps(call));
+}
+
+template <class Call>
+void launch_convolution(const Call& call, const Execution& execution) {
+  const Convolution convolution(call.inputs);
+  Launcher::launch(convolution.checker(), convolution.x(), execution, convolution.agreed_steps(call));
 }
 
 /// Calls `use(op, steps)` for a call on a pool.
@@ -216,6 +229,16 @@ void launch_pooled(const Call& call, const Execution& execution) {
 
 }  // namespace
 
+Signature signature_of(const ConvolutionForward& call) {
+  return {.terms = Convolution(call.inputs).terms(), .results = {call.output, call.final_state}};
+}
+
+Signature signature_of(const ConvolutionBackward& call) {
+  return {.backward = true,
+          .terms = Convolution(call.inputs).terms(),
+          .results = {call.grad_x, call.grad_weight, call.grad_bias, call.grad_residual, call.grad_initial_state}};
+}
+
 std::array<std::int64_t, 3> state_shape(const ConvolutionForward& call) {
   return Convolution(call.inputs).state_shape();
 }
@@ -227,18 +250,8 @@ std::size_t workspace_bytes(const ConvolutionBackward& call, int threads) { retu
 std::size_t workspace_bytes(const ConvolutionUpdate& call, int threads) { return measure_pooled(call, threads); }
 std::size_t workspace_bytes(const ConvolutionPrefill& call, int threads) { return measure_pooled(call, threads); }
 
-void run(const ConvolutionForward& call, const Execution& execution) {
-  const Convolution op(call.inputs);
-  Launcher::launch(op.checker(), op.x(), execution,
-                   agreed(op.checker(), call.inputs.context, op.signature(), op.steps(call)));
-}
-
-void run(const ConvolutionBackward& call, const Execution& execution) {
-  const Convolution op(call.inputs);
-  Launcher::launch(op.checker(), op.x(), execution,
-                   agreed(op.checker(), call.inputs.context, backward_of(op.signature()), op.steps(call)));
-}
-
+void run(const ConvolutionForward& call, const Execution& execution) { launch_convolution(call, execution); }
+void run(const ConvolutionBackward& call, const Execution& execution) { launch_convolution(call, execution); }
 void run(const ConvolutionUpdate& call, const Execution& execution) { launch_pooled(call, execution); }
 void run(const ConvolutionPrefill& call, const Execution& execution) { launch_pooled(call, execution); }
 

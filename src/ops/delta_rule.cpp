@@ -46,49 +46,63 @@ auto steps_of(const Call& call, const CheckedInputs& inputs) {
   };
 }
 
-/// What the messages of a call under a context depend on. `states` are those that it may read and write.
-std::vector<std::int64_t> signature_of(const CheckedInputs& inputs, const std::array<TensorView, 2>& states) {
+/// `states` are those that the call may read and write.
+Terms terms_of(const CheckedInputs& inputs, const std::array<TensorView, 2>& states) {
   const DeltaRuleProblem& problem = inputs.problem();
-  std::vector<std::int64_t> signature{inputs.documents().state_rows, problem.value_heads, problem.key_dim,
-                                      problem.value_dim};
+  std::vector<std::int64_t> sizes{inputs.documents().state_rows, problem.value_heads, problem.key_dim,
+                                  problem.value_dim, problem.decay_per_channel};
   if (inputs.documents().placement->head_split != nullptr) {
-    signature.insert(signature.end(), {problem.key_heads, states[0].present(), states[1].present()});
-    for (const TensorView* view : {&problem.k, &problem.g, &problem.beta})
-      signature.push_back(static_cast<int>(view->dtype));
+    sizes.insert(sizes.end(), {problem.key_heads, states[0].present(), states[1].present()});
+    for (const TensorView* view : {&problem.k, &problem.g, &problem.beta}) {
+      sizes.push_back(static_cast<int>(view->dtype));
+    }
   }
-  return signature;
+  return {{kSizes, fingerprint(sizes)},
+          {"scale", fingerprint(problem.scale)},
+          {"use_qk_l2norm_in_kernel", problem.normalize_qk},
+          {"use_beta_sigmoid_in_kernel", problem.beta_sigmoid_scale != 0},
+          {"allow_neg_eigval", fingerprint(problem.beta_sigmoid_scale)},
+          {"use_gate_in_kernel", problem.gate != GateActivation::none},
+          {"lower_bound", fingerprint({static_cast<int>(problem.gate), fingerprint(problem.lower_bound)})},
+          {"whether A_log and dt_bias are given", fingerprint({problem.a_log.present(), problem.dt_bias.present()})}};
 }
 
-std::vector<std::int64_t> signature_of(const DeltaRuleForward& call, const CheckedInputs& inputs) {
-  return signature_of(inputs, {call.inputs.initial_state, call.final_state});
-}
-
-std::vector<std::int64_t> signature_of(const DeltaRuleBackward& call, const CheckedInputs& inputs) {
-  return backward_of(signature_of(inputs, {call.grad_final_state, call.grad_initial_state}));
+/// Only a forward or a backward can have a context.
+template <class Call>
+auto agreed_steps(const Call& call, const CheckedInputs& inputs) {
+  if constexpr (requires { call.saved; }) {
+    const auto sign = [&call] { return signature_of(call); };
+    return agreed(inputs.checker(), call.inputs.context, sign, steps_of(call, inputs));
+  } else {
+    return steps_of(call, inputs);
+  }
 }
 
 template <class Call>
 std::size_t measure_delta_rule(const Call& call, int threads) {
   const CheckedInputs inputs(call);
-  return Launcher::workspace_bytes(inputs.checker(), inputs.keys(), threads, steps_of(call, inputs));
+  return Launcher::workspace_bytes(inputs.checker(), inputs.keys(), threads, agreed_steps(call, inputs));
 }
 
 template <class Call>
 void launch_delta_rule(const Call& call, const Execution& execution) {
   const CheckedInputs inputs(call);
-  Launcher::launch(inputs.checker(), inputs.keys(), execution, steps_of(call, inputs));
-}
-
-/// For a call that may have a context.
-template <class Call>
-void launch_together(const Call& call, const Execution& execution) {
-  if (call.inputs.context == nullptr) return launch_delta_rule(call, execution);
-  const CheckedInputs inputs(call);
-  Launcher::launch(inputs.checker(), inputs.keys(), execution,
-                   agreed(inputs.checker(), call.inputs.context, signature_of(call, inputs), steps_of(call, inputs)));
+  Launcher::launch(inputs.checker(), inputs.keys(), execution, agreed_steps(call, inputs));
 }
 
 }  // namespace
+
+Signature signature_of(const DeltaRuleForward& call) {
+  return {.terms = terms_of(CheckedInputs(call), {call.inputs.initial_state, call.final_state}),
+          .results = {call.output, call.final_state}};
+}
+
+Signature signature_of(const DeltaRuleBackward& call) {
+  return {.backward = true,
+          .terms = terms_of(CheckedInputs(call), {call.grad_final_state, call.grad_initial_state}),
+          .results = {call.grad_q, call.grad_k, call.grad_v, call.grad_g, call.grad_beta, call.grad_initial_state,
+                      call.grad_a_log, call.grad_dt_bias}};
+}
 
 StateShape state_shape(const DeltaRuleForward& call) { return CheckedInputs(call).state_shape(); }
 StateShape state_shape(const StateSummary& call) { return CheckedInputs(call).state_shape(); }
@@ -102,8 +116,8 @@ std::size_t workspace_bytes(const DeltaRuleBackward& call, int threads) { return
 std::size_t workspace_bytes(const StateSummary& call, int threads) { return measure_delta_rule(call, threads); }
 std::size_t workspace_bytes(const StateGradientSummary& call, int threads) { return measure_delta_rule(call, threads); }
 
-void run(const DeltaRuleForward& call, const Execution& execution) { launch_together(call, execution); }
-void run(const DeltaRuleBackward& call, const Execution& execution) { launch_together(call, execution); }
+void run(const DeltaRuleForward& call, const Execution& execution) { launch_delta_rule(call, execution); }
+void run(const DeltaRuleBackward& call, const Execution& execution) { launch_delta_rule(call, execution); }
 void run(const StateSummary& call, const Execution& execution) { launch_delta_rule(call, execution); }
 void run(const StateGradientSummary& call, const Execution& execution) { launch_delta_rule(call, execution); }
 

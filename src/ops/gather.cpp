@@ -1,5 +1,6 @@
 // Gathering tokens and sharing states are one operation: each rank owns some ranges of one dimension of a whole.
 #include <algorithm>
+#include <functional>
 
 #include "deltarelay/context.h"
 #include "launch/launcher.h"
@@ -110,22 +111,34 @@ Assembly checked(const ShareStates& call) {
   return assembly;
 }
 
-std::size_t measure(const Assembly& assembly, int threads) {
-  return Launcher::workspace_bytes(assembly.check, assembly.source, threads, assembly);
+auto agreed_steps(const Assembly& assembly, const Context* context) {
+  const auto sign = [&assembly] {
+    const TensorView& whole = assembly.whole;
+    return Signature{.terms = {{"dim", assembly.dim},
+                               {kSizes, fingerprint({static_cast<int>(whole.dtype), fingerprint(shape_of(whole))})}},
+                     .results = {whole}};
+  };
+  return agreed(assembly.check, context, sign, std::cref(assembly));
 }
 
-void launch(const Assembly& assembly, const Context* context, const Execution& execution) {
-  std::vector<std::int64_t> signature{assembly.dim, static_cast<std::int64_t>(assembly.whole.dtype)};
-  for (const std::int64_t size : shape_of(assembly.whole)) signature.push_back(size);
-  Launcher::launch(assembly.check, assembly.source, execution, agreed(assembly.check, context, signature, assembly));
+template <class Call>
+std::size_t measure(const Call& call, int threads) {
+  const Assembly assembly = checked(call);
+  return Launcher::workspace_bytes(assembly.check, assembly.source, threads, agreed_steps(assembly, call.context));
+}
+
+template <class Call>
+void launch(const Call& call, const Execution& execution) {
+  const Assembly assembly = checked(call);
+  Launcher::launch(assembly.check, assembly.source, execution, agreed_steps(assembly, call.context));
 }
 
 }  // namespace
 
-std::size_t workspace_bytes(const Gather& call, int threads) { return measure(checked(call), threads); }
-std::size_t workspace_bytes(const ShareStates& call, int threads) { return measure(checked(call), threads); }
+std::size_t workspace_bytes(const Gather& call, int threads) { return measure(call, threads); }
+std::size_t workspace_bytes(const ShareStates& call, int threads) { return measure(call, threads); }
 
-void run(const Gather& call, const Execution& execution) { launch(checked(call), call.context, execution); }
-void run(const ShareStates& call, const Execution& execution) { launch(checked(call), call.context, execution); }
+void run(const Gather& call, const Execution& execution) { launch(call, execution); }
+void run(const ShareStates& call, const Execution& execution) { launch(call, execution); }
 
 }  // namespace deltarelay

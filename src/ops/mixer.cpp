@@ -3,6 +3,8 @@
 #include "deltarelay/mixer.h"
 
 #include <algorithm>
+#include <iterator>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -10,6 +12,8 @@
 #include "core/checker.h"
 #include "deltarelay/context.h"
 #include "deltarelay/convolution.h"
+#include "ops/comparison.h"
+#include "parallel/context_state.h"
 
 namespace deltarelay {
 namespace {
@@ -222,9 +226,37 @@ class Mixer {
   std::int64_t keys_ = 0;  // H K
 };
 
+Signature results_of(const MixerForward& call) {
+  return {.results = {call.output, call.final_state, call.final_conv_state}};
+}
+
+Signature results_of(const MixerBackward& call) {
+  return {.backward = true,
+          .results = {call.grad_qkv, call.grad_g, call.grad_beta, call.grad_gate, call.grad_conv_weight,
+                      call.grad_conv_bias, call.grad_norm_weight, call.grad_a_log, call.grad_dt_bias,
+                      call.grad_initial_state, call.grad_initial_conv_state}};
+}
+
+template <class Call>
+Signature mixer_signature(const Call& call) {
+  const MixerOptions& options = call.inputs.options;
+  Signature signature = results_of(call);
+  Terms& terms = signature.terms;
+  terms = {{"recompute", options.recompute},
+           {"eps", fingerprint(options.eps)},
+           {"activation", static_cast<int>(options.activation)}};
+  Arena scratch = unallocated(2);
+  Mixer(call.inputs).chain(call, scratch, [&](const auto& link) {
+    if constexpr (requires { link.inputs.context; }) {
+      std::ranges::copy(signature_of(link).terms, std::back_inserter(terms));
+    }
+  });
+  return signature;
+}
+
 /// The links share what the tensors between them leave of the workspace.
 template <class Call>
-std::size_t measure_mixer(const Call& call, int threads) {
+std::size_t chain_bytes(const Call& call, int threads) {
   Arena scratch = unallocated(2);
   std::size_t most = 0;
   Mixer(call.inputs).chain(call, scratch, [&](const auto& link) {
@@ -233,13 +265,35 @@ std::size_t measure_mixer(const Call& call, int threads) {
   return scratch.bytes() + most;
 }
 
+/// Calls `use(check, model, steps)`. The ranks compare the whole call once, and not each link.
+template <class Call, class Use>
+auto with_chain(const Call& call, int threads, Use use) {
+  std::optional<Context> context;
+  Call links = call;
+  if (call.inputs.context != nullptr) {
+    links.inputs.context = &context.emplace(parallel::ContextState::without_comparisons(*call.inputs.context));
+  }
+  const Mixer mixer(links.inputs);
+  const auto sign = [&call] { return mixer_signature(call); };
+  const auto steps = [&, bytes = chain_bytes(links, threads)](Launcher& launcher) {
+    Arena scratch(launcher.arena().take_buffer(bytes));
+    if (!launcher.live()) return;
+    mixer.chain(links, scratch, [&](const auto& link) { run(link, {scratch.rest(), launcher.stream(), threads}); });
+  };
+  return use(mixer.checker(), {"qkv", call.inputs.qkv}, agreed(mixer.checker(), call.inputs.context, sign, steps));
+}
+
+template <class Call>
+std::size_t measure_mixer(const Call& call, int threads) {
+  return with_chain(call, threads, [&](const Checker& check, Argument model, const auto& steps) {
+    return Launcher::workspace_bytes(check, model, threads, steps);
+  });
+}
+
 template <class Call>
 void launch_mixer(const Call& call, const Execution& execution) {
-  const Mixer mixer(call.inputs);
-  mixer.checker().buffer("workspace", execution.workspace, measure_mixer(call, execution.threads));
-  Arena scratch(execution.workspace);
-  mixer.chain(call, scratch, [&](const auto& link) {
-    run(link, {scratch.rest(), execution.stream, execution.threads});
+  with_chain(call, execution.threads, [&](const Checker& check, Argument model, const auto& steps) {
+    Launcher::launch(check, model, execution, steps);
   });
 }
 

@@ -1,16 +1,27 @@
 #include "parallel/agreement.h"
 
 #include <array>
-#include <vector>
+
+#include "parallel/messages.h"
 
 namespace deltarelay::parallel {
 namespace {
 
-/// Of one size whatever it is about, so that a refusal matches any.
-struct Declaration {
-  std::uint64_t valid = 0;
-  std::array<std::uint64_t, 11> values{};
-};
+/// The op, and then the terms. It has one size whatever it is about, so that any two match. A refusal is all zeros.
+using Declaration = std::array<std::int64_t, kMaxTerms>;
+using Names = decltype(CompareParams::terms);
+
+Declaration declaration_of(const Checker& check, const Terms& terms) {
+  Declaration declaration{fingerprint(check.op())};
+  for (std::size_t index = 0; index < terms.size(); ++index) declaration.at(index + 1) = terms[index].value;
+  return declaration;
+}
+
+Names names_of(const Terms& terms) {
+  Names names{"the op"};
+  for (std::size_t index = 0; index < terms.size(); ++index) names.at(index + 1) = terms[index].name;
+  return names;
+}
 
 std::vector<Declaration> declare(Communicator& communicator, Declaration own) {
   constexpr std::int64_t kBytes = sizeof(Declaration);
@@ -23,40 +34,77 @@ std::vector<Declaration> declare(Communicator& communicator, Declaration own) {
 }
 
 template <class Values>
-std::uint64_t hash_of(const Values& values) {
+std::int64_t hash_of(const Values& values) {
   std::uint64_t hash = values.size();
   for (const auto value : values) {
     hash = (hash ^ static_cast<std::uint64_t>(value)) * 0x9E3779B97F4A7C15U;
     hash ^= hash >> 29U;
   }
-  return hash;
+  return static_cast<std::int64_t>(hash);
 }
+
+/// A kernel may write it after its context is gone, so it belongs to the process. Ranks may be threads of that.
+Finding& finding_of(const Communicator& communicator) {
+  struct alignas(kFindingsPage) Page {
+    std::array<Finding, kFindingsPage / sizeof(Finding)> findings{};
+  };
+  static Page* const page = new Page;
+  return page->findings[communicator.rank() % page->findings.size()];
+}
+
+constexpr const char* kDiffers = " must be the same on every rank, got different values on ranks 0 and ";
 
 }  // namespace
 
-std::uint64_t fingerprint(std::span<const std::int64_t> values) { return hash_of(values); }
-std::uint64_t fingerprint(std::string_view text) { return hash_of(text); }
+std::int64_t fingerprint(std::span<const std::int64_t> values) { return hash_of(values); }
+std::int64_t fingerprint(std::string_view text) { return hash_of(text); }
+
+std::int64_t fingerprint(const Terms& terms) {
+  std::int64_t hash = 0;
+  for (const Term& term : terms) hash = fingerprint({hash, term.value});
+  return hash;
+}
 
 template <class Error>
-void agree(const Checker& check, Communicator& communicator, std::initializer_list<Term> terms) {
-  Declaration own{.valid = 1};
-  std::size_t count = 0;
-  for (const Term& term : terms) own.values.at(count++) = term.value;
-  const std::vector<Declaration> all = declare(communicator, own);
+void agree(const Checker& check, Communicator& communicator, const Terms& terms) {
+  const std::vector<Declaration> all = declare(communicator, declaration_of(check, terms));
   for (std::size_t rank = 0; rank < all.size(); ++rank) {
-    if (all[rank].valid == 0)
-      check.fail<Error>("every rank must have valid arguments and enough memory, got an error on rank ", rank);
-    for (std::size_t index = 0; index < count; ++index) {
-      if (all[rank].values[index] == all[0].values[index]) continue;
-      check.fail<Error>(terms.begin()[index].name,
-                        " must be the same on every rank, got different values on ranks 0 and ", rank);
+    if (all[rank] != Declaration{}) continue;
+    check.fail<Error>("every rank must have valid arguments and enough memory, got an error on rank ", rank);
+  }
+  const Names names = names_of(terms);
+  for (std::size_t index = 0; names[index] != nullptr; ++index) {
+    for (std::size_t rank = 1; rank < all.size(); ++rank) {
+      if (all[rank][index] != all[0][index]) check.fail<Error>(names[index], kDiffers, rank);
     }
   }
 }
 
-template void agree<ValueError>(const Checker&, Communicator&, std::initializer_list<Term>);
-template void agree<RuntimeError>(const Checker&, Communicator&, std::initializer_list<Term>);
+template void agree<ValueError>(const Checker&, Communicator&, const Terms&);
+template void agree<RuntimeError>(const Checker&, Communicator&, const Terms&);
 
 void refuse(Communicator& communicator) { declare(communicator, {}); }
+
+TensorView agree_later(const Checker& check, Communicator& communicator, const Terms& terms, Launcher& launcher) {
+  const TensorView own = launcher.upload(declaration_of(check, terms));
+  const CompareParams params{.values = launcher.take(DType::int64, {communicator.size(), kMaxTerms}),
+                             .differ = launcher.take(DType::int64, {1}),
+                             .op = check.op(),
+                             .terms = names_of(terms),
+                             .finding = &finding_of(communicator)};
+  if (launcher.live()) communicator.all_gather(as_bytes(params.values), as_bytes(own), launcher.stream());
+  launcher.run(params);
+  return params.differ;
+}
+
+void throw_earlier_difference(const Checker& check, const Communicator& communicator) {
+  Finding& finding = finding_of(communicator);
+  if (!is_complete(finding)) return;
+  const Finding found = {finding.op, finding.term, finding.rank};
+  finding.op = nullptr;
+  finding.term = nullptr;
+  finding.rank = 0;
+  check.fail<RuntimeError>("an earlier ", found.op, " gave NaN: ", found.term, kDiffers, found.rank);
+}
 
 }  // namespace deltarelay::parallel

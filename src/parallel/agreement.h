@@ -1,29 +1,46 @@
 // Ranks compare their arguments before they rely on each other, so that all of them throw if one must.
 #pragma once
 
+#include <bit>
 #include <cstdint>
+#include <initializer_list>
 #include <span>
 #include <string_view>
+#include <vector>
 
 #include "core/checker.h"
 #include "deltarelay/communicator.h"
+#include "launch/launcher.h"
 
 namespace deltarelay::parallel {
 
-/// Something that must be the same on every rank.
+/// Something that must be the same on every rank. The name is a literal.
 struct Term {
   const char* name;
-  std::uint64_t value;
+  std::int64_t value;
 };
 
-std::uint64_t fingerprint(std::span<const std::int64_t> values);
-std::uint64_t fingerprint(std::string_view text);
+using Terms = std::vector<Term>;
 
-/// One all-gather on the host. Throws `Error` if a rank has refused, or has other values.
+std::int64_t fingerprint(std::span<const std::int64_t> values);
+std::int64_t fingerprint(std::string_view text);
+std::int64_t fingerprint(const Terms& terms);
+inline std::int64_t fingerprint(std::initializer_list<std::int64_t> values) { return fingerprint(std::span(values)); }
+inline std::int64_t fingerprint(float value) { return std::bit_cast<std::int32_t>(value); }
+
+/// One all-gather on the host, of the op and `terms`. Throws `Error` if a rank has refused, or has other values.
 template <class Error>
-void agree(const Checker& check, Communicator& communicator, std::initializer_list<Term> terms);
+void agree(const Checker& check, Communicator& communicator, const Terms& terms);
 
 /// What a rank with bad arguments does in the place of `agree`, or the others would wait for it.
 void refuse(Communicator& communicator);
+
+/// The same all-gather and comparison as steps on the device, for which the host does not wait. Returns
+/// `SpoilParams::differ`. An all-gather, unlike a header on each message, also reaches the ranks that only send, and is
+/// complete before messages of different sizes can stall.
+TensorView agree_later(const Checker& check, Communicator& communicator, const Terms& terms, Launcher& launcher);
+
+/// Throws RuntimeError, once, if such a comparison has by now found a difference for this rank, in any context.
+void throw_earlier_difference(const Checker& check, const Communicator& communicator);
 
 }  // namespace deltarelay::parallel

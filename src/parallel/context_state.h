@@ -20,6 +20,11 @@ class ContextState {
   ContextState(std::shared_ptr<Communicator> communicator, Layout layout, const Strategy& strategy);
 
   static const ContextState& of(const Context& context) { return *context.state_; }
+  /// For the parts of a call that the ranks have compared as a whole.
+  static Context without_comparisons(Context context) {
+    context.options_.check_calls = context.options_.watch_calls = false;
+    return context;
+  }
 
   [[nodiscard]] const Placement& row() const { return row_; }
   /// The rows of a batch, back to back as one.
@@ -27,7 +32,9 @@ class ContextState {
   [[nodiscard]] const AttentionPlan& attention(const AttentionWindow& window) const;
   [[nodiscard]] int ulysses_degree() const { return strategy_.ulysses_degree; }
 
+  std::int64_t fingerprint = 0;                          ///< Of what it was built from.
   mutable std::atomic<std::int64_t> compared_calls = 0;  ///< See ops/comparison.h.
+  mutable std::atomic<std::int64_t> skipped_calls = 0;   ///< Refused on this rank without telling the others.
 
  private:
   Strategy strategy_;

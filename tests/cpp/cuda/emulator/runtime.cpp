@@ -31,6 +31,8 @@ void copy_from_host(void* destination, const void* source, std::size_t bytes, vo
   if (bytes != 0) std::memcpy(destination, source, bytes);
 }
 
+void* mapped_for_kernels(void* memory, std::size_t /*bytes*/) { return memory; }
+
 TensorMap make_tensor_map(const TiledTensor& tensor) {
   bool valid = tensor.data != nullptr && reinterpret_cast<std::uintptr_t>(tensor.data) % 16 == 0;
   for (const std::uint64_t size : tensor.shape) valid = valid && size >= 1 && size <= std::uint64_t{1} << 32;
