@@ -27,7 +27,7 @@ function(deltarelay_add_kernels target)
 endfunction()
 
 deltarelay_add_kernels(deltarelay_cuda_general ${DELTARELAY_CUDA_GENERAL_SOURCES} ${DELTARELAY_CUDA_ATTENTION_SOURCES}
-  ${DELTARELAY_CUDA_CONVOLUTION_SOURCES} ${DELTARELAY_CUDA_DECODE_SOURCES} ${DELTARELAY_CUDA_ROW_SOURCES})
+  ${DELTARELAY_CUDA_CONVOLUTION_SOURCES} ${DELTARELAY_CUDA_DECODE_SOURCES} ${DELTARELAY_CUDA_ROW_SOURCES} upload.cu)
 # Most of nvcc's time goes into making PTX, and these kernels need nothing newer than sm_80's. So it is made once, and
 # assembled for each target. Any other form of target, such as `native`, is left to CMake.
 if(architectures MATCHES "^([0-9]+(-real|-virtual)?;?)+$")

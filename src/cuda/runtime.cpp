@@ -8,7 +8,6 @@
 #include <bit>
 #include <limits>
 #include <map>
-#include <memory>
 #include <mutex>
 #include <string>
 #include <utility>
@@ -68,30 +67,6 @@ void allow_shared_memory(const void* kernel, std::size_t bytes) {
   allowance = most;
 }
 
-/// Null where the stream is not being captured.
-cudaGraph_t graph_in_capture(void* stream) {
-  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  cudaGraph_t graph = nullptr;
-  check(cudaStreamGetCaptureInfo(static_cast<cudaStream_t>(stream), &status, nullptr, &graph), "ask about a capture");
-  return status == cudaStreamCaptureStatusActive ? graph : nullptr;
-}
-
-/// A graph reads host memory at each replay. Returns a copy that lives as long as the graph.
-const void* keep_for_replays(cudaGraph_t graph, const void* source, std::size_t bytes) {
-  using Bytes = std::vector<std::byte>;
-  const auto* first = static_cast<const std::byte*>(source);
-  auto copy = std::make_unique<Bytes>(first, first + bytes);
-  const auto destroy = [](void* kept) { delete static_cast<Bytes*>(kept); };
-  cudaUserObject_t owner = nullptr;
-  check(cudaUserObjectCreate(&owner, copy.get(), destroy, 1, cudaUserObjectNoDestructorSync),
-        "keep memory for a graph");
-  const void* kept = copy.release()->data();
-  const cudaError_t status = cudaGraphRetainUserObject(graph, owner);
-  cudaUserObjectRelease(owner);
-  check(status, "keep memory for a graph");
-  return kept;
-}
-
 }  // namespace
 
 int device_count() { return static_cast<int>(devices().size()); }
@@ -136,13 +111,6 @@ void launch_kernel(const void* kernel, const Grid& grid, const void* arguments, 
 
 void fill_zero(void* destination, std::size_t bytes, void* stream) {
   if (bytes != 0) check(cudaMemsetAsync(destination, 0, bytes, static_cast<cudaStream_t>(stream)), "clear memory");
-}
-
-void copy_from_host(void* destination, const void* source, std::size_t bytes, void* stream) {
-  if (bytes == 0) return;
-  if (cudaGraph_t graph = graph_in_capture(stream)) source = keep_for_replays(graph, source, bytes);
-  check(cudaMemcpyAsync(destination, source, bytes, cudaMemcpyHostToDevice, static_cast<cudaStream_t>(stream)),
-        "copy to the device");
 }
 
 void* mapped_for_kernels(void* memory, std::size_t bytes) {

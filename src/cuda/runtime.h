@@ -33,6 +33,7 @@ struct Grid {
 void launch_kernel(const void* kernel, const Grid& grid, const void* arguments, void* stream);
 
 void fill_zero(void* destination, std::size_t bytes, void* stream);
+/// Whole words of 4 bytes. `source` may be reused on return.
 void copy_from_host(void* destination, const void* source, std::size_t bytes, void* stream);
 
 /// The address at which kernels reach host memory that is never freed.
