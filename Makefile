@@ -15,7 +15,7 @@ export PATH := $(VENV)/bin:$(PATH)
 VENV_PYTHON := $(VENV)/bin/python
 PYTEST := -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 # The tests that depend most on the releases of PyTorch and transformers.
-FRONT_END := $(patsubst %,tests/python/test_%.py,autograd compat compile errors options public_names views) \
+FRONT_END := $(patsubst %,tests/python/test_%.py,autograd compat compile cuda_runtime errors options public_names views) \
 	tests/python/frameworks
 PIP_INSTALL := -m pip install --disable-pip-version-check --quiet --no-compile
 CTEST := ctest --parallel $(JOBS) --output-on-failure --no-tests=error

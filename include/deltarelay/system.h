@@ -22,6 +22,7 @@ struct SystemInfo {
   std::string cpu_instruction_set;                ///< The one that the next call takes.
   bool has_cuda = false;                          ///< Whether this build holds the CUDA back end.
   std::vector<CudaDeviceInfo> cuda_devices;
+  std::string cuda_error;  ///< Why CUDA cannot start, with the driver that this build needs; else empty.
 };
 
 DELTARELAY_API SystemInfo system_info();

@@ -21,7 +21,8 @@ void bind_system(nb::module_& module) {
       .def_ro("cpu_instruction_sets", &SystemInfo::cpu_instruction_sets)
       .def_ro("cpu_instruction_set", &SystemInfo::cpu_instruction_set)
       .def_ro("has_cuda", &SystemInfo::has_cuda)
-      .def_ro("cuda_devices", &SystemInfo::cuda_devices);
+      .def_ro("cuda_devices", &SystemInfo::cuda_devices)
+      .def_ro("cuda_error", &SystemInfo::cuda_error);
   module.def("system_info", &system_info);
   module.attr("version") = DELTARELAY_VERSION;
 }

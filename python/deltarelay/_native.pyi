@@ -19,6 +19,7 @@ class SystemInfo:
     cpu_instruction_set: str
     has_cuda: bool
     cuda_devices: list[CudaDeviceInfo]
+    cuda_error: str
 
 class SavedSize:
     per_token: int

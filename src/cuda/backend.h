@@ -27,6 +27,8 @@ struct DeviceProperties {
 
 /// 0 where there is no driver.
 int device_count();
+/// Empty unless CUDA failed to count the devices: then its reason, and the driver that this build needs.
+const std::string& driver_error();
 const DeviceProperties& device_properties(int index);
 
 enum class KernelFamily : std::uint8_t {

@@ -27,28 +27,71 @@ void check(cudaError_t status, const char* action) {
   throw RuntimeError(std::string("CUDA could not ") + action + ": " + cudaGetErrorString(status));
 }
 
-std::vector<DeviceProperties> read_devices() {
+void check(CUresult status, const char* action) {
+  if (status == CUDA_SUCCESS) return;
+  throw RuntimeError(std::string("CUDA could not ") + action + ": error " + std::to_string(status));
+}
+
+/// Looked up at run time, so that the library loads where there is no driver.
+template <class Function>
+Function driver_function(const char* name) {
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault, nullptr), "load the driver");
+  if (function == nullptr) throw RuntimeError(std::string("the CUDA driver has no ") + name);
+  return reinterpret_cast<Function>(function);
+}
+
+#define DELTARELAY_DRIVER_FUNCTION(name) driver_function<decltype(&(name))>(#name)
+
+struct Driver {
+  decltype(&cuCtxGetDevice) device_of_context = DELTARELAY_DRIVER_FUNCTION(cuCtxGetDevice);
+  decltype(&cuCtxPushCurrent) push = DELTARELAY_DRIVER_FUNCTION(cuCtxPushCurrent);
+  decltype(&cuCtxPopCurrent) pop = DELTARELAY_DRIVER_FUNCTION(cuCtxPopCurrent);
+  decltype(&cuDevicePrimaryCtxRetain) retain = DELTARELAY_DRIVER_FUNCTION(cuDevicePrimaryCtxRetain);
+  decltype(&cuDevicePrimaryCtxRelease) release = DELTARELAY_DRIVER_FUNCTION(cuDevicePrimaryCtxRelease);
+  decltype(&cuTensorMapEncodeTiled) encode = DELTARELAY_DRIVER_FUNCTION(cuTensorMapEncodeTiled);
+};
+
+const Driver& driver() {
+  static const Driver functions;
+  return functions;
+}
+
+struct Devices {
+  std::vector<DeviceProperties> all;
+  std::string error;
+};
+
+std::string release_of(int version) {
+  return std::to_string(version / 1000) + "." + std::to_string(version % 1000 / 10);
+}
+
+Devices read_devices() {
   int count = 0;
-  if (cudaGetDeviceCount(&count) != cudaSuccess) {
+  if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
     cudaGetLastError();
-    return {};
+    int version = 0;
+    cudaDriverGetVersion(&version);
+    return {.error = std::string(cudaGetErrorString(status)) + " (this build needs a driver for CUDA " +
+                     release_of(CUDART_VERSION / 1000 * 1000) + " or later, and found " +
+                     (version == 0 ? "none" : "one for " + release_of(version)) + ")"};
   }
-  std::vector<DeviceProperties> devices;
+  Devices devices;
   for (int index = 0; index < count; ++index) {
     cudaDeviceProp properties{};
     check(cudaGetDeviceProperties(&properties, index), "describe a device");
-    devices.push_back({.name = properties.name,
-                       .major = properties.major,
-                       .minor = properties.minor,
-                       .multiprocessors = properties.multiProcessorCount,
-                       .memory_bytes = properties.totalGlobalMem});
+    devices.all.push_back({.name = properties.name,
+                           .major = properties.major,
+                           .minor = properties.minor,
+                           .multiprocessors = properties.multiProcessorCount,
+                           .memory_bytes = properties.totalGlobalMem});
   }
   return devices;
 }
 
-const std::vector<DeviceProperties>& devices() {
-  static const std::vector<DeviceProperties> all = read_devices();
-  return all;
+const Devices& devices() {
+  static const Devices found = read_devices();
+  return found;
 }
 
 /// The allowance belongs to the kernel and the device, not to a launch. So it only grows: another thread may be about
@@ -69,26 +112,34 @@ void allow_shared_memory(const void* kernel, std::size_t bytes) {
 
 }  // namespace
 
-int device_count() { return static_cast<int>(devices().size()); }
+int device_count() { return static_cast<int>(devices().all.size()); }
+const std::string& driver_error() { return devices().error; }
 
 const DeviceProperties& device_properties(int index) {
   if (index < 0 || index >= device_count()) {
     throw ValueError("there is no CUDA device " + std::to_string(index) + ": this process sees " +
                      std::to_string(device_count()));
   }
-  return devices()[index];
+  return devices().all[index];
 }
 
+// cudaSetDevice would replace a context of the caller's own, and going back would create one on a new thread's GPU 0.
 DeviceGuard::DeviceGuard(int device) {
-  int current = 0;
-  check(cudaGetDevice(&current), "find the current device");
-  // Also where it is current already: a new thread has no context until this call, and the driver's functions need one.
-  check(cudaSetDevice(device), "select the device");
-  if (current != device) previous_ = current;
+  CUdevice current = 0;
+  if (driver().device_of_context(&current) == CUDA_SUCCESS && current == device) return;
+  CUcontext primary = nullptr;
+  check(driver().retain(&primary, device), "find the device's context");
+  const CUresult status = driver().push(primary);
+  if (status != CUDA_SUCCESS) driver().release(device);
+  check(status, "select the device");
+  pushed_ = device;
 }
 
 DeviceGuard::~DeviceGuard() {
-  if (previous_ >= 0) cudaSetDevice(previous_);
+  if (pushed_ < 0) return;
+  CUcontext popped = nullptr;
+  driver().pop(&popped);
+  driver().release(pushed_);
 }
 
 void launch_kernel(const void* kernel, const Grid& grid, const void* arguments, void* stream) {
@@ -130,26 +181,16 @@ void* mapped_for_kernels(void* memory, std::size_t bytes) {
 }
 
 TensorMap make_tensor_map(const TiledTensor& tensor) {
-  // Looked up at run time, so that the library loads where there is no driver.
-  static const auto encode = [] {
-    void* function = nullptr;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault, nullptr),
-          "find the driver's tensor maps");
-    if (function == nullptr) throw RuntimeError("the CUDA driver has no tensor maps");
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
   constexpr std::array<cuuint32_t, 4> kBox = {64, 64, 1, 1};
   constexpr std::array<cuuint32_t, 4> kSteps = {1, 1, 1, 1};
   static_assert(sizeof(TensorMap) == sizeof(CUtensorMap));
   const auto type =
       tensor.dtype == DType::bfloat16 ? CU_TENSOR_MAP_DATA_TYPE_BFLOAT16 : CU_TENSOR_MAP_DATA_TYPE_FLOAT16;
   CUtensorMap encoded{};
-  const CUresult status = encode(&encoded, type, 4, tensor.data, tensor.shape, tensor.stride_bytes, kBox.data(),
-                                 kSteps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS) {
-    throw RuntimeError("CUDA could not describe a tensor to the copy engine: error " + std::to_string(status));
-  }
+  check(driver().encode(&encoded, type, 4, tensor.data, tensor.shape, tensor.stride_bytes, kBox.data(), kSteps.data(),
+                        CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+        "describe a tensor to the copy engine");
   return std::bit_cast<TensorMap>(encoded);
 }
 

@@ -8,7 +8,7 @@
 
 namespace deltarelay::cuda {
 
-/// Makes a device current for a scope.
+/// Makes a device current for a scope. A context of that device that is current already stays so.
 class DeviceGuard {
  public:
   explicit DeviceGuard(int device);
@@ -17,7 +17,7 @@ class DeviceGuard {
   DeviceGuard& operator=(const DeviceGuard&) = delete;
 
  private:
-  int previous_ = -1;
+  int pushed_ = -1;  ///< The device whose primary context this has made current.
 };
 
 struct Grid {

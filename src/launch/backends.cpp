@@ -37,6 +37,9 @@ cuda::KernelFamily chosen_kernel_family(const Checker& check) {
 Backend cuda_backend(const Checker& check, Argument argument) {
   static const int device_count = cuda::device_count();
   const Device device = argument.view.device;
+  if (!cuda::driver_error().empty()) {
+    check.fail(argument.name, " must be on cpu, since CUDA cannot start: ", cuda::driver_error(), ", got ", device);
+  }
   if (device.index < 0 || device.index >= device_count) {
     check.fail(argument.name, " must be on one of the ", device_count, " GPUs that the driver offers, got ", device);
   }

@@ -22,8 +22,8 @@ def _info(_: argparse.Namespace) -> int:
     for index, gpu in enumerate(system.cuda_devices):
         size = f"{gpu.multiprocessors} SMs, {gpu.memory_bytes / 2**30:.0f} GiB"
         print(f"cuda:{index}: {gpu.name}, sm_{gpu.major}{gpu.minor}, {size}")
-    if system.has_cuda and not system.cuda_devices:
-        print("cuda: no device found")
+    if system.cuda_error:
+        print(f"cuda: {system.cuda_error}")
     return 0
 
 

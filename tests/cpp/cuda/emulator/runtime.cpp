@@ -20,8 +20,8 @@ namespace cuda {
 int device_count() { return 1; }
 const DeviceProperties& device_properties(int /*index*/) { return properties; }
 
-DeviceGuard::DeviceGuard(int device) : previous_(device) {}
-DeviceGuard::~DeviceGuard() { previous_ = -1; }
+DeviceGuard::DeviceGuard(int device) : pushed_(device) {}
+DeviceGuard::~DeviceGuard() { pushed_ = -1; }
 
 void fill_zero(void* destination, std::size_t bytes, void* /*stream*/) {
   if (bytes != 0) std::memset(destination, 0, bytes);
