@@ -13,6 +13,7 @@ from torch import Tensor
 Messages = list[tuple[int, Tensor]]  # The peer's rank within the group, and flat uint8 memory.
 
 _CONNECTED_GROUPS: WeakSet[object] = WeakSet()
+_TAG = 0x64726C79  # Keeps the caller's own messages on a Gloo group apart from these. NCCL ignores it.
 
 
 class Transport(Protocol):
@@ -76,7 +77,7 @@ class DistributedTransport:
         incoming = [(peer, self._staged(tensor, copy=False)) for peer, tensor in receives]
         outgoing = [(peer, self._staged(tensor, copy=True)) for peer, tensor in sends]
         operations = [
-            dist.P2POp(operation, tensor, group=self._group, group_peer=peer)
+            dist.P2POp(operation, tensor, group=self._group, tag=_TAG, group_peer=peer)
             for operation, messages in ((dist.irecv, incoming), (dist.isend, outgoing))
             for peer, tensor in messages
         ]
