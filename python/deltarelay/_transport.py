@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Protocol
-from weakref import WeakSet
+from weakref import WeakSet, finalize
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
 Messages = list[tuple[int, Tensor]]  # The peer's rank within the group, and flat uint8 memory.
 
@@ -77,19 +78,36 @@ class DistributedTransport:
         incoming = [(peer, self._staged(tensor, copy=False)) for peer, tensor in receives]
         outgoing = [(peer, self._staged(tensor, copy=True)) for peer, tensor in sends]
         operations = [
-            dist.P2POp(operation, tensor, group=self._group, tag=_TAG, group_peer=peer)
+            dist.P2POp(operation, _unrecorded(tensor), group=self._group, tag=_TAG, group_peer=peer)
             for operation, messages in ((dist.irecv, incoming), (dist.isend, outgoing))
             for peer, tensor in messages
         ]
         # NCCL's own stream waits for the current one here, and the current one for NCCL's in `wait`.
         works = dist.batch_isend_irecv(operations)
 
-        def finish() -> None:
+        def wait() -> None:
             for work in works:
                 work.wait()
+
+        def finish() -> None:
+            waited.detach()
+            wait()
             operations.clear()  # They kept the staged messages alive.
             for (_, tensor), (_, staged) in zip(receives, incoming, strict=True):
                 if staged is not tensor:
                     tensor.copy_(staged)
 
+        # If the call fails before `finish`, its memory is freed, and the stream must not reuse that too early.
+        waited = finalize(finish, wait if operations[0].tensor.is_cuda else works.clear)
         return finish
+
+
+def _unrecorded(message: Tensor) -> Tensor:
+    """The same memory, which PyTorch's own allocator does not know. The one of CUDA refuses such memory.
+
+    NCCL's stream would be recorded on the whole workspace, and a host that runs ahead of the device would need a new one
+    for every call. The current stream waits for the transfers, so it may reuse the workspace at once.
+    """
+    if message.is_cuda and torch.cuda.get_allocator_backend() == "native":
+        return from_dlpack(to_dlpack(message))
+    return message
