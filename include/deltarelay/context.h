@@ -20,7 +20,7 @@ struct ContextOptions {
   /// How states travel: "auto", "allgather", "p2p", "grouped_allgather_p2p" or "recursive_doubling".
   std::string method = "auto";
   int allgather_group_size = 1;       ///< For "grouped_allgather_p2p".
-  std::string layout = "contiguous";  ///< Or "per_document", or "zigzag".
+  std::string layout = "contiguous";  ///< Or "per_document", "zigzag" or "zigzag_row".
   /// For "contiguous": the tokens of each rank; by default as even as possible.
   /// Tokens past the last document are padding.
   std::vector<std::int64_t> shard_sizes;

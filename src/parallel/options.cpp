@@ -53,8 +53,8 @@ Layout checked_layout(const Checker& check, const ContextOptions& options, std::
                       int ranks) {
   check.at_most("cu_seqlens", boundaries.back(), limits::kTokens, "tokens");
   const std::string& name = options.layout;
-  if (name != "contiguous" && name != "per_document" && name != "zigzag") {
-    check.fail("layout must be 'contiguous', 'per_document' or 'zigzag', got '", name, "'");
+  if (name != "contiguous" && name != "per_document" && name != "zigzag" && name != "zigzag_row") {
+    check.fail("layout must be 'contiguous', 'per_document', 'zigzag' or 'zigzag_row', got '", name, "'");
   }
   if (name != "contiguous" && !options.shard_sizes.empty()) {
     check.fail("shard_sizes must come with layout 'contiguous', got '", name, "'");
@@ -67,6 +67,7 @@ Layout checked_layout(const Checker& check, const ContextOptions& options, std::
   }
   if (name == "per_document") return per_document_layout(boundaries, ranks, options.num_decodes);
   if (name == "zigzag") return zigzag_layout(boundaries, ranks);
+  if (name == "zigzag_row") return zigzag_row_layout(boundaries, ranks);
   return contiguous_layout(boundaries, checked_shard_sizes(check, options, boundaries.back(), ranks));
 }
 
@@ -77,8 +78,8 @@ Strategy checked_strategy(const Checker& check, const ContextOptions& options, i
   if (strategy.group_size != 1 && strategy.method != Method::grouped_allgather_p2p) {
     check.fail("allgather_group_size must be 1 with method '", options.method, "', got ", strategy.group_size);
   }
-  if (options.layout == "zigzag" && strategy.method && !serves_returning_chains(*strategy.method)) {
-    check.fail("method must be 'auto', 'allgather' or 'p2p' with layout 'zigzag', got '", options.method, "'");
+  if (options.layout.starts_with("zigzag") && strategy.method && !serves_returning_chains(*strategy.method)) {
+    check.fail("method must be 'auto', 'allgather' or 'p2p' with layout '", options.layout, "', got '", options.method, "'");
   }
   if (strategy.ulysses_degree < 1 || ranks % strategy.ulysses_degree != 0) {
     check.fail("ulysses_degree must divide the ", ranks, " ranks, got ", strategy.ulysses_degree);

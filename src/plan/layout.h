@@ -77,6 +77,9 @@ Layout per_document_layout(std::span<const std::int64_t> boundaries, int ranks, 
 /// Each document is cut evenly into 2P parts, and rank r holds parts r and 2P - 1 - r.
 Layout zigzag_layout(std::span<const std::int64_t> boundaries, int ranks);
 
+/// The same cut of the whole row, wherever its documents end.
+Layout zigzag_row_layout(std::span<const std::int64_t> boundaries, int ranks);
+
 /// The rows of a dense batch, back to back on each rank. `row` has neither padding nor copies.
 Layout repeated_layout(const Layout& row, std::int64_t batch);
 

@@ -1,4 +1,4 @@
-// The layouts that cut every document, and those that follow from another layout.
+// The layouts that give a rank several ranges, and those that follow from another layout.
 #include <algorithm>
 #include <utility>
 
@@ -58,6 +58,12 @@ Layout cut_documents(std::span<const std::int64_t> boundaries, int ranks, const 
   return layout;
 }
 
+std::vector<int> there_and_back(int ranks) {
+  std::vector<int> holders(2 * ranks);
+  for (int rank = 0; rank < ranks; ++rank) holders[rank] = holders[2 * ranks - 1 - rank] = rank;
+  return holders;
+}
+
 }  // namespace
 
 Layout per_document_layout(std::span<const std::int64_t> boundaries, int ranks, std::int64_t whole_documents) {
@@ -67,9 +73,28 @@ Layout per_document_layout(std::span<const std::int64_t> boundaries, int ranks, 
 }
 
 Layout zigzag_layout(std::span<const std::int64_t> boundaries, int ranks) {
-  std::vector<int> holders(2 * ranks);
-  for (int rank = 0; rank < ranks; ++rank) holders[rank] = holders[2 * ranks - 1 - rank] = rank;
-  return cut_documents(boundaries, ranks, holders, 0);
+  return cut_documents(boundaries, ranks, there_and_back(ranks), 0);
+}
+
+Layout zigzag_row_layout(std::span<const std::int64_t> boundaries, int ranks) {
+  Layout layout{.documents = std::ssize(boundaries) - 1, .tokens = boundaries.back()};
+  layout.shards.resize(ranks);
+  const std::vector<int> holders = there_and_back(ranks);
+  const std::vector<std::int64_t> sizes = even_sizes(layout.tokens, 2 * ranks);
+  std::size_t part = 0;
+  std::int64_t part_end = sizes[0];
+  for (std::int64_t document = 0; document < layout.documents; ++document) {
+    Chain chain;
+    std::int64_t begin = boundaries[document];
+    do {
+      while (part_end <= begin && part_end < layout.tokens) part_end += sizes[++part];
+      const std::int64_t end = std::min(boundaries[document + 1], part_end);
+      append(layout, chain, holders[part], document, {begin, end});
+      begin = end;
+    } while (begin < boundaries[document + 1]);
+    close(layout, chain);
+  }
+  return layout;
 }
 
 Layout repeated_layout(const Layout& row, std::int64_t batch) {

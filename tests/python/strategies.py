@@ -90,9 +90,9 @@ def views_of(draw, x):
 def splits(draw):
     """The number of ranks, and the options of a context that do not depend on the tokens."""
     degree, groups = draw(st.sampled_from([1, 1, 2])), draw(st.integers(1, 5))
-    layout = draw(st.sampled_from(["contiguous", "per_document", "zigzag"]))
+    layout = draw(st.sampled_from(["contiguous", "per_document", "zigzag", "zigzag_row"]))
     methods = ["auto", "allgather", "p2p", "grouped_allgather_p2p", "recursive_doubling"]
-    method = draw(st.sampled_from(methods[:3] if layout == "zigzag" else methods))
+    method = draw(st.sampled_from(methods[:3] if layout.startswith("zigzag") else methods))
     return degree * groups, {
         "layout": layout,
         "method": method,

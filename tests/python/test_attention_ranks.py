@@ -11,7 +11,7 @@ from deltarelay import varlen_attention
 from deltarelay._context import context_over
 from ranks import on_contexts, on_threads
 
-LAYOUTS = ["contiguous", "per_document", "zigzag"]
+LAYOUTS = ["contiguous", "per_document", "zigzag", "zigzag_row"]
 METHODS = ["allgather", "ring"]
 LENGTHS = [0, 5, 131, 0, 1, 34]
 BANDS = [

@@ -20,13 +20,13 @@ from cases import (
 from deltarelay._context import context_over
 from ranks import METHODS, on_threads, whole
 
-LAYOUTS = ["contiguous", "per_document", "zigzag"]
+LAYOUTS = ["contiguous", "per_document", "zigzag", "zigzag_row"]
 LENGTHS = [0, 1, 70, 0, 5, 33, 0]
 SMALL = {"sizes": (24, 16), "dtype": "float32"}
 
 
 def methods_for(layout):
-    return {name: METHODS[name] for name in (("allgather", "p2p") if layout == "zigzag" else METHODS)}
+    return {name: METHODS[name] for name in (("allgather", "p2p") if layout.startswith("zigzag") else METHODS)}
 
 
 def check(case, ranks, layout, want=None, **options):
@@ -43,6 +43,7 @@ def check(case, ranks, layout, want=None, **options):
     [
         ({"layout": "per_document"}, [[0, 1, 2, 3, 4], [5, 6, 7], [8, 9]]),
         ({"layout": "zigzag"}, [[0, 1, 2, 3, 9], [4, 5, 8], [6, 7]]),
+        ({"layout": "zigzag_row"}, [[0, 1, 9], [2, 3, 8], [4, 5, 6, 7]]),
         ({"layout": "per_document", "num_decodes": 1}, [[0, 1, 2, 3, 4], [0, 5, 6, 7], [0, 8, 9]]),
     ],
 )

@@ -44,7 +44,7 @@ def test_cuts_on_boundaries_cost_nothing(method):
     assert (forward.rounds, forward.total_bytes, forward.memory_bytes, forward.seconds) == (0, 0, 0, 0)
 
 
-@pytest.mark.parametrize("layout", ["contiguous", "per_document", "zigzag"])
+@pytest.mark.parametrize("layout", ["contiguous", "per_document", "zigzag", "zigzag_row"])
 def test_auto_is_near_the_best_of_the_real_plans(layout):
     generator = random.Random(0)
     for ranks in (2, 3, 4, 8, 16, 24, 64):
@@ -90,7 +90,7 @@ def test_lending_evens_out_attention(method, ranks, degree):
         assert max(areas) <= 1.1 * sum(areas) / ranks, lengths[:70]
 
 
-@pytest.mark.parametrize("layout", ["contiguous", "per_document", "zigzag"])
+@pytest.mark.parametrize("layout", ["contiguous", "per_document", "zigzag", "zigzag_row"])
 def test_a_ring_has_even_rounds_and_constant_memory(layout):
     for ranks in (8, 64):
         ring, gathered = (attention([4096 * ranks], ranks, method, layout) for method in ("ring", "allgather"))

@@ -151,7 +151,7 @@ def test_shard_gather_and_share_states(device):
         ({"shard_sizes": [-1, 9]}, "shard_sizes must be counts of tokens, got -1"),
         ({"method": "ring"}, "method must be 'auto'"),
         ({"allgather_group_size": 2}, "allgather_group_size must be 1 with method 'auto', got 2"),
-        ({"layout": "striped"}, "layout must be 'contiguous', 'per_document' or 'zigzag', got 'striped'"),
+        ({"layout": "striped"}, "layout must be 'contiguous', 'per_document', 'zigzag' or 'zigzag_row', got 'striped'"),
         ({"layout": "zigzag", "shard_sizes": [4, 4]}, "shard_sizes must come with layout 'contiguous', got 'zigzag'"),
         ({"layout": "zigzag", "method": "recursive_doubling"}, "method must be 'auto', 'allgather' or 'p2p' with"),
         ({"num_decodes": 1}, "num_decodes must come with layout 'per_document', got 'contiguous'"),

@@ -45,7 +45,7 @@ def chosen_device(asked: str | None) -> str:
 def methods(layout: str, group_size: int) -> dict[str, dict[str, Any]]:
     """The options of each method that serves the layout, by name."""
     chosen: dict[str, dict[str, Any]] = {name: {"method": name} for name in ("allgather", "p2p")}
-    if layout != "zigzag":
+    if not layout.startswith("zigzag"):
         chosen["grouped_allgather_p2p"] = {"method": "grouped_allgather_p2p", "allgather_group_size": group_size}
         chosen["recursive_doubling"] = {"method": "recursive_doubling"}
     return chosen

@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, costs = parser.add_argument, _native.Costs()
     add("--ranks", nargs="+", type=positive, default=[8], help="default: 8")
     add("--documents", nargs="+", type=lengths, default=[[2**20]], metavar="TOKENS", help="or COUNTxTOKENS")
-    add("--layout", choices=["contiguous", "per_document", "zigzag"], default="contiguous")
+    add("--layout", choices=["contiguous", "per_document", "zigzag", "zigzag_row"], default="contiguous")
     add("--ulysses-degree", type=positive, default=1, help="ranks that split the heads (default: 1)")
     add(
         "--heads",

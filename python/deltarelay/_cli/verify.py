@@ -116,7 +116,7 @@ def _problems(arguments: argparse.Namespace, documents: list[int], device: torch
 
 def _splits(op: str, heads: int) -> Iterator[tuple[str, str, dict[str, Any]]]:
     ranks = dist.get_world_size()
-    for layout in ("contiguous", "per_document", "zigzag"):
+    for layout in ("contiguous", "per_document", "zigzag", "zigzag_row"):
         if op == "convolution":
             yield layout, "halo", {}
             continue

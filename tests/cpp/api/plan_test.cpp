@@ -96,7 +96,9 @@ TEST_P(EveryMethod, ServesDocumentsThatAreAllCut) {
       SCOPED_TRACE(std::to_string(ranks) + " ranks, trial " + std::to_string(trial));
       const std::vector<std::int64_t> boundaries = random_boundaries(100, 1 + trial, random);
       std::vector layouts{per_document_layout(boundaries, ranks, 0)};
-      if (serves_returning_chains(GetParam().method)) layouts.push_back(zigzag_layout(boundaries, ranks));
+      if (serves_returning_chains(GetParam().method)) {
+        layouts.insert(layouts.end(), {zigzag_layout(boundaries, ranks), zigzag_row_layout(boundaries, ranks)});
+      }
       for (const Layout& layout : layouts) {
         expect_right(layout);
         expect_right(repeated_layout(layout, 2));
