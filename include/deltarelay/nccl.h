@@ -4,26 +4,42 @@
 #include <cuda_runtime_api.h>
 #include <nccl.h>
 
+#include <chrono>
 #include <cstddef>
 #include <memory>
 #include <string>
 
 #include "deltarelay/communicator.h"
 #include "deltarelay/error.h"
+#include "deltarelay/nccl_watchdog.h"
 
 namespace deltarelay {
 
-/// Transfers go on the stream of the call, or on a second one where they overlap its kernels. The host waits only where
-/// a context is built or `check_calls` is set.
-/// NCCL has no timeout: to get past a rank that has died, call ncclCommAbort from another thread.
+struct NcclOptions {
+  /// How long the oldest transfer may take, with the work before it on its stream.
+  std::chrono::milliseconds timeout = std::chrono::minutes(10);
+};
+
+/// Transfers go on the stream of the call, or on a second one where they overlap its kernels. The host waits where a
+/// context is built, where `check_calls` is set, and where two ranks first connect.
+///
+/// After the timeout, a thread of its own calls ncclCommAbort. The streams then go on, with undefined results, and every
+/// later transfer throws RuntimeError. So ask `aborted` before you keep a step's results. Replays of a graph have no
+/// timeout.
 class NcclCommunicator final : public Communicator {
  public:
   /// `group` is a blocking NCCL communicator, which you own and keep alive. Its device must be current during calls.
-  explicit NcclCommunicator(ncclComm_t group) : group_(group) {
+  explicit NcclCommunicator(ncclComm_t group, NcclOptions options = {}) : group_(group) {
     if (group == nullptr) throw ValueError("NcclCommunicator: group must be given, got a null pointer");
+    int device = 0;
     check(ncclCommUserRank(group, &rank_));
     check(ncclCommCount(group, &size_));
+    check(ncclCommCuDevice(group, &device));
+    watchdog_ = std::make_shared<detail::NcclWatchdog>(group, device, options.timeout);
   }
+
+  /// Whether the timeout has passed. NCCL has then freed the group, so do not destroy it.
+  [[nodiscard]] bool aborted() const { return watchdog_->aborted(); }
 
   [[nodiscard]] int rank() const override { return rank_; }
   [[nodiscard]] int size() const override { return size_; }
@@ -31,13 +47,16 @@ class NcclCommunicator final : public Communicator {
   void all_gather(const TensorView& gathered, const TensorView& contribution, void* stream) override {
     const auto bytes = static_cast<std::size_t>(contribution.elements());
     auto* const queue = static_cast<cudaStream_t>(stream);
-    if (contribution.device.type != DeviceType::cpu) {
-      return check(ncclAllGather(contribution.data, gathered.data, bytes, ncclUint8, group_, queue));
-    }
+    const auto gather = [&](const void* from, void* to) {
+      watched(queue, [&] { return ncclAllGather(from, to, bytes, ncclUint8, group_, queue); });
+    };
+    if (contribution.device.type != DeviceType::cpu) return gather(contribution.data, gathered.data);
     const Staged staged(bytes * size_, queue);
     std::byte* const own = static_cast<std::byte*>(staged.data) + bytes * rank_;
     check(cudaMemcpyAsync(own, contribution.data, bytes, cudaMemcpyHostToDevice, queue));
-    check(ncclAllGather(own, staged.data, bytes, ncclUint8, group_, queue));
+    gather(own, staged.data);
+    check(cudaStreamSynchronize(queue));
+    throw_if_aborted();
     check(cudaMemcpyAsync(gathered.data, staged.data, bytes * size_, cudaMemcpyDeviceToHost, queue));
     check(cudaStreamSynchronize(queue));
   }
@@ -50,17 +69,19 @@ class NcclCommunicator final : public Communicator {
       }
     }
     auto* const queue = static_cast<cudaStream_t>(stream);
-    check(ncclGroupStart());
-    // A group must be ended whatever happens within it.
-    ncclResult_t status = ncclSuccess;
-    for (const auto& [peer, bytes] : sends) {
-      if (status == ncclSuccess) status = ncclSend(bytes.data, bytes.elements(), ncclUint8, peer, group_, queue);
-    }
-    for (const auto& [peer, bytes] : receives) {
-      if (status == ncclSuccess) status = ncclRecv(bytes.data, bytes.elements(), ncclUint8, peer, group_, queue);
-    }
-    const ncclResult_t ended = ncclGroupEnd();
-    check(status == ncclSuccess ? ended : status);
+    watched(queue, [&] {
+      ncclResult_t status = ncclGroupStart();
+      if (status != ncclSuccess) return status;
+      // A group must be ended whatever happens within it.
+      for (const auto& [peer, bytes] : sends) {
+        if (status == ncclSuccess) status = ncclSend(bytes.data, bytes.elements(), ncclUint8, peer, group_, queue);
+      }
+      for (const auto& [peer, bytes] : receives) {
+        if (status == ncclSuccess) status = ncclRecv(bytes.data, bytes.elements(), ncclUint8, peer, group_, queue);
+      }
+      const ncclResult_t ended = ncclGroupEnd();
+      return status == ncclSuccess ? ended : status;
+    });
   }
 
   Finish start_exchange(std::span<const Message> sends, std::span<const Message> receives, void* stream) override {
@@ -72,11 +93,37 @@ class NcclCommunicator final : public Communicator {
   }
 
  private:
-  /// It has the highest priority, so that a transfer gets its multiprocessors ahead of the kernel beside it.
-  void create_side_stream() {
+  using Event = detail::NcclWatchdog::Event;
+
+  static Event make_event() {
     cudaEvent_t event = nullptr;
     check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
-    event_.reset(event, cudaEventDestroy);
+    return {event, cudaEventDestroy};
+  }
+
+  void throw_if_aborted() const {
+    if (aborted()) throw RuntimeError("NcclCommunicator: a transfer has timed out, so the group is aborted");
+  }
+
+  /// `enqueue` puts a transfer on the stream, and returns NCCL's status.
+  template <class Enqueue>
+  void watched(cudaStream_t queue, Enqueue enqueue) {
+    throw_if_aborted();
+    cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+    check(cudaStreamIsCapturing(queue, &capture));
+    const Event event = capture == cudaStreamCaptureStatusNone ? make_event() : nullptr;
+    watchdog_->begin();
+    const ncclResult_t status = enqueue();
+    const cudaError_t recorded = event == nullptr ? cudaSuccess : cudaEventRecord(event.get(), queue);
+    watchdog_->end(event);
+    throw_if_aborted();
+    check(status);
+    check(recorded);
+  }
+
+  /// It has the highest priority, so that a transfer gets its multiprocessors ahead of the kernel beside it.
+  void create_side_stream() {
+    event_ = make_event();
     int highest = 0;
     check(cudaDeviceGetStreamPriorityRange(nullptr, &highest));
     cudaStream_t side = nullptr;
@@ -111,7 +158,8 @@ class NcclCommunicator final : public Communicator {
 
   ncclComm_t group_;
   std::shared_ptr<CUstream_st> side_;
-  std::shared_ptr<CUevent_st> event_;
+  Event event_;
+  std::shared_ptr<detail::NcclWatchdog> watchdog_;
   int rank_ = 0;
   int size_ = 0;
 };

@@ -23,3 +23,13 @@ if(TARGET mpi_split)
     set_tests_properties(${program} PROPERTIES ENVIRONMENT "${settings}" TIMEOUT 300)
   endforeach()
 endif()
+
+if(TARGET nccl_split)
+  find_package(CUDAToolkit REQUIRED)
+  add_executable(nccl_tests nccl_test.cpp)
+  target_include_directories(nccl_tests SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
+  target_link_libraries(nccl_tests PRIVATE deltarelay ${NCCL_LIBRARY} CUDA::cudart_static GTest::gtest_main)
+  add_test(NAME nccl COMMAND nccl_tests)
+  # CUDA maps memory where AddressSanitizer keeps a gap.
+  set_tests_properties(nccl PROPERTIES ENVIRONMENT ASAN_OPTIONS=protect_shadow_gap=0)
+endif()
