@@ -103,6 +103,19 @@ def check_verify(device):
         assert verify.compare(small, torch.device(device)) == 1
 
 
+def check_the_callers_own_messages(rank):
+    """A receive of a state's size is pending while the ranks pass a state."""
+    group = dist.new_group([0, 1], backend="gloo")
+    if rank > 1:
+        return
+    case = make_case("cpu", "gdn", [40], heads=(1, 1), sizes=(16, 16), dtype="float32")
+    own = torch.full((16, 16), float(rank))
+    pending = dist.irecv(own, 0, group) if rank == 1 else None
+    check(case, group, {"p2p": METHODS["p2p"]})
+    (pending or dist.isend(own, 1, group)).wait()
+    assert not own.any()
+
+
 def check_that_no_rank_hangs(rank):
     """Rank 1 first passes a bad tensor, and then dies."""
     group = dist.new_group(backend="gloo", timeout=timedelta(seconds=60))
@@ -146,6 +159,7 @@ def main(device, rank, ranks, rendezvous):
     check_microbatches_and_checkpointing(case)
     check_attention(device)
     check_verify(device)
+    check_the_callers_own_messages(rank)
     check_that_no_rank_hangs(rank)
 
 

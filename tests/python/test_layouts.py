@@ -17,6 +17,7 @@ from cases import (
     make_case,
     poisoned_allocations,
 )
+from deltarelay import causal_conv1d
 from deltarelay._context import context_over
 from ranks import METHODS, on_threads, whole
 
@@ -56,6 +57,15 @@ def test_which_tokens_a_rank_holds(options, want):
         return local.tolist()
 
     assert on_threads(3, work) == want
+
+
+def test_zigzag_row_takes_a_row_that_was_cut_whole(device):
+    def work(communicator):
+        context = context_over(communicator, torch.tensor([0, 4, 8]), layout="zigzag_row")
+        x = torch.tensor([[1.0, 2, 7, 8], [3, 4, 5, 6]], device=device)[communicator.rank].view(1, 4, 1)
+        return context.gather(causal_conv1d(x, torch.ones(1, 4, device=device), cp_context=context)[0])
+
+    assert on_threads(2, work)[0].flatten().tolist() == [1, 3, 6, 10, 5, 11, 18, 26]
 
 
 @pytest.mark.parametrize("states", [False, True])

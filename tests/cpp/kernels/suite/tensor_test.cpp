@@ -1,4 +1,5 @@
 // `TensorKernels`.
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <numeric>
@@ -106,6 +107,32 @@ TEST_P(KernelTest, UploadLetsGoOfItsSource) {
   source.assign(source.size(), 0);
   backend().synchronize();
   EXPECT_EQ(destination.read(), want);
+}
+
+TEST_P(KernelTest, AComparisonFindsTheFirstTermAndSpoilsOnlyThen) {
+  struct alignas(kFindingsPage) Page {
+    std::array<Finding, 2> findings{};
+  };
+  static Page page;
+  Finding& finding = page.findings[1];
+  finding.rank = 0;
+  const GuardedTensor values(backend(), DType::int64, {4, 4});
+  const GuardedTensor differ(backend(), DType::int64, {1});
+  const CompareParams compare{values.view(), differ.view(), "op", {"a", "b", "c"}, &finding};
+  const auto spoils = [&](const Values& rows) {
+    const GuardedTensor result = filled(backend(), {3, 2, 50}, Layout::row_gaps, 1);
+    values.write(rows);
+    backend().tensor->run(compare, {});
+    backend().tensor->run(SpoilParams{differ.view(), {TensorView{}, result.view()}}, {});
+    backend().synchronize();
+    return std::ranges::count_if(result.read(), [](double x) { return std::isnan(x); });
+  };
+  EXPECT_EQ(spoils({1, 2, 3, 4, 1, 2, 3, 5, 1, 2, 3, 6, 1, 2, 3, 7}), 0);
+  EXPECT_FALSE(is_complete(finding));
+  EXPECT_EQ(spoils({1, 2, 3, 0, 1, 2, 9, 0, 1, 9, 3, 0, 1, 8, 3, 0}), 300);
+  EXPECT_EQ(spoils({1, 2, 3, 0, 9, 2, 3, 0, 1, 2, 3, 0, 1, 2, 3, 0}), 300);
+  EXPECT_STREQ(finding.term, "b");
+  EXPECT_EQ(std::int64_t{finding.rank}, 2);
 }
 
 }  // namespace
