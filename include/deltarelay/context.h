@@ -33,9 +33,9 @@ struct ContextOptions {
   bool check_calls = false;
   /// How softmax attention's keys travel: "auto", "allgather" or "ring".
   std::string attention_method = "auto";
-  /// Without `check_calls`, the same comparison runs on the stream of the call, and the host does not wait for it. Where
-  /// ranks differ, the call's results are NaN on all of them. The first call or context after that has happened throws
-  /// RuntimeError.
+  /// Without `check_calls`, the same comparison runs on the stream of the call, and the host does not wait for it.
+  /// Where ranks differ, the call's results are NaN on all of them. The first call or context after that has happened
+  /// throws RuntimeError.
   bool watch_calls = true;
 };
 
@@ -65,8 +65,8 @@ class DELTARELAY_API Context {
   [[nodiscard]] const ContextOptions& options() const { return options_; }
 
   /// Takes the place of a call that has thrown ValueError or TypeError on this rank, or whose memory could not be had,
-  /// so that the others throw instead of waiting. Without `check_calls` it sends nothing, and only keeps this rank's next
-  /// call from passing for the one that it missed.
+  /// so that the others throw instead of waiting. Without `check_calls` it sends nothing, and only keeps this rank's
+  /// next call from passing for the one that it missed.
   void refuse_call() const;
 
  private:

@@ -23,9 +23,9 @@ struct NcclOptions {
 /// Transfers go on the stream of the call, or on a second one where they overlap its kernels. The host waits where a
 /// context is built, where `check_calls` is set, and where two ranks first connect.
 ///
-/// After the timeout, a thread of its own calls ncclCommAbort. The streams then go on, with undefined results, and every
-/// later transfer throws RuntimeError. So ask `aborted` before you keep a step's results. Replays of a graph have no
-/// timeout.
+/// After the timeout, a thread of its own calls ncclCommAbort. The streams then go on, with undefined results, and
+/// every later transfer throws RuntimeError. So ask `aborted` before you keep a step's results. Replays of a graph have
+/// no timeout.
 class NcclCommunicator final : public Communicator {
  public:
   /// `group` is a blocking NCCL communicator, which you own and keep alive. Its device must be current during calls.

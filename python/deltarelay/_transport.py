@@ -105,8 +105,8 @@ class DistributedTransport:
 def _unrecorded(message: Tensor) -> Tensor:
     """The same memory, which PyTorch's own allocator does not know. The one of CUDA refuses such memory.
 
-    NCCL's stream would be recorded on the whole workspace, and a host that runs ahead of the device would need a new one
-    for every call. The current stream waits for the transfers, so it may reuse the workspace at once.
+    NCCL's stream would be recorded on the whole workspace, and a host that runs ahead of the device would need a new
+    one for every call. The current stream waits for the transfers, so it may reuse the workspace at once.
     """
     if message.is_cuda and torch.cuda.get_allocator_backend() == "native":
         return from_dlpack(to_dlpack(message))

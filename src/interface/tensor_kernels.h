@@ -24,8 +24,8 @@ class TensorKernels {
   /// Between views of one shape and type on this device.
   virtual void copy(const TensorView& destination, const TensorView& source, const Execution& execution) const = 0;
   virtual void zero(const TensorView& destination, const Execution& execution) const = 0;
-  /// From pageable host memory, which may be reused on return, to contiguous memory of this device. Elements have 4 or 8
-  /// bytes.
+  /// From pageable host memory, which may be reused on return, to contiguous memory of this device. Elements have 4 or
+  /// 8 bytes.
   virtual void upload(const TensorView& destination, const void* source, const Execution& execution) const = 0;
   virtual void run(const CompareParams& params, const Execution& execution) const = 0;
   virtual void run(const SpoilParams& params, const Execution& execution) const = 0;

@@ -30,16 +30,12 @@ Context::Context(const TensorView& cu_seqlens, const std::shared_ptr<Communicato
   }
   std::vector<std::int64_t> sizes;
   for (const parallel::Shard& shard : state->row().layout.shards) sizes.push_back(shard.tokens());
-  const parallel::Terms terms{{"cu_seqlens", fingerprint(boundaries)},
-                              {"layout", fingerprint(options.layout)},
-                              {"num_decodes", options.num_decodes},
-                              {"shard_sizes", fingerprint(sizes)},
-                              {"method", fingerprint(options.method)},
-                              {"allgather_group_size", options.allgather_group_size},
-                              {"ulysses_degree", options.ulysses_degree},
-                              {"attention_method", fingerprint(options.attention_method)},
-                              {"check_calls", options.check_calls},
-                              {"watch_calls", options.watch_calls}};
+  const parallel::Terms terms{
+      {"cu_seqlens", fingerprint(boundaries)},    {"layout", fingerprint(options.layout)},
+      {"num_decodes", options.num_decodes},       {"shard_sizes", fingerprint(sizes)},
+      {"method", fingerprint(options.method)},    {"allgather_group_size", options.allgather_group_size},
+      {"ulysses_degree", options.ulysses_degree}, {"attention_method", fingerprint(options.attention_method)},
+      {"check_calls", options.check_calls},       {"watch_calls", options.watch_calls}};
   parallel::agree<ValueError>(check, *communicator, terms);
   // The host has now waited, so all ranks know of the same calls.
   parallel::throw_earlier_difference(check, *communicator);

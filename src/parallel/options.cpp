@@ -79,7 +79,8 @@ Strategy checked_strategy(const Checker& check, const ContextOptions& options, i
     check.fail("allgather_group_size must be 1 with method '", options.method, "', got ", strategy.group_size);
   }
   if (options.layout.starts_with("zigzag") && strategy.method && !serves_returning_chains(*strategy.method)) {
-    check.fail("method must be 'auto', 'allgather' or 'p2p' with layout '", options.layout, "', got '", options.method, "'");
+    check.fail("method must be 'auto', 'allgather' or 'p2p' with layout '", options.layout, "', got '", options.method,
+               "'");
   }
   if (strategy.ulysses_degree < 1 || ranks % strategy.ulysses_degree != 0) {
     check.fail("ulysses_degree must divide the ", ranks, " ranks, got ", strategy.ulysses_degree);

@@ -20,6 +20,7 @@ from deltarelay._cli import verify
 from deltarelay._cli.workloads import REGIMES
 from deltarelay._transport import DistributedTransport
 from ranks import METHODS, joined
+from soak import soak
 
 
 def whole_results(case, context, group):
@@ -160,6 +161,7 @@ def main(device, rank, ranks, rendezvous):
     check_attention(device)
     check_verify(device)
     check_the_callers_own_messages(rank)
+    soak(device, steps=20)
     check_that_no_rank_hangs(rank)
 
 
