@@ -49,6 +49,19 @@ def running_ahead(_):
     assert torch.equal(got, want)
 
 
+def own_messages(rank):
+    """A receive of a state's size is pending while the ranks pass a state."""
+    call, own = recurrence(method="p2p"), torch.full((2, 128, 128), float(rank), device="cuda")
+    want = call()
+    (dist.isend if rank == 0 else dist.irecv)(own.clone(), 1 - rank).wait()  # The host waits while the pair connects.
+    torch.cuda.synchronize()
+    pending = dist.irecv(own, 0) if rank == 1 else None
+    got = call()
+    (pending or dist.isend(own, 1)).wait()
+    assert torch.equal(got, want)
+    assert not own.any()
+
+
 def death(rank):
     """PyTorch's watchdog ends the process, unless the call raises first."""
     call = recurrence(dist.new_group(timeout=timedelta(seconds=15)))

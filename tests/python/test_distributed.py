@@ -17,7 +17,7 @@ def test_processes(device, ranks, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("check", ["disagreement", "running_ahead"])
+@pytest.mark.parametrize("check", ["disagreement", "running_ahead", "own_messages"])
 def test_nccl(check, tmp_path):
     codes, logs = run_ranks("nccl_rank.py", check, 2, tmp_path)
     assert codes == [0, 0], logs
