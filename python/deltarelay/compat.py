@@ -35,6 +35,7 @@ def flash_attention_score(
     scale_value: float = 1.0,
     pre_tokens: int = _FAR,
     next_tokens: int = _FAR,
+    inner_precise: int = 0,
     input_layout: str = "TND",
     sparse_mode: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -45,21 +46,26 @@ def flash_attention_score(
         attn_mask: bool or uint8, where True hides. In modes 0 and 1 it has at least the rows and columns of the longest
             document, and each document reads its top-left corner. Modes 2 to 4 need none, and accept the [2048, 2048]
             upper triangle that Ascend asks for.
-        actual_seq_qlen, actual_seq_kvlen: each document's end, with no leading zero. They are read on the host.
+        actual_seq_qlen, actual_seq_kvlen: each document's end, with no leading zero. Zeros after the last end are
+            padding. They are read on the host.
         head_num: H, if given.
         scale_value: multiplies the scores. Its default is 1, not D ** -0.5.
         pre_tokens, next_tokens: how far the band reaches before and after the diagonal.
+        inner_precise: from 0 to 2, with no effect: sums are in float32, and a query that sees no key always gives 0.
         sparse_mode: 0 is full attention, or with `attn_mask` that mask within a top-left band; 1 is `attn_mask` alone;
             2 is top-left causal; 3 is bottom-right causal; 4 is a bottom-right band.
         real_shift, drop_mask, padding_mask, prefix, keep_prob, input_layout: must keep their defaults.
 
     Returns:
-        (softmax_max, softmax_sum, attention_out). The statistics are float32 [Tq, H, 8], with each value repeated.
+        (softmax_max, softmax_sum, attention_out). The statistics are float32 [Tq, H, 8], in the order of the
+        tokens, with each value repeated.
     """
     absent = {"real_shift": real_shift, "drop_mask": drop_mask, "padding_mask": padding_mask, "prefix": prefix}
     refused = [f"{name} (must be None)" for name, given in absent.items() if given is not None]
     if keep_prob != 1:
         refused.append(f"keep_prob={keep_prob!r} (must be 1)")
+    if inner_precise not in range(3):
+        refused.append(f"inner_precise={inner_precise!r} (must be from 0 to 2)")
     if input_layout != "TND":
         refused.append(f"input_layout={input_layout!r} (must be 'TND')")
     if sparse_mode not in range(5):
@@ -115,9 +121,12 @@ def _boundaries(name: str, ends: Sequence[int] | Tensor | None, tokens: int) -> 
     given = [tokens] if ends is None else ends.tolist() if isinstance(ends, Tensor) else ends
     if not isinstance(given, Sequence) or not all(isinstance(end, int) for end in given):
         raise TypeError(f"{_OP}: {name} must be a list of integers, got {ends!r}")
-    if any(before > after for before, after in pairwise([0, *given, tokens])):
+    boundaries = [0, *given]
+    while len(boundaries) > 1 and boundaries[-1] == 0:
+        boundaries.pop()
+    if any(before > after for before, after in pairwise([*boundaries, tokens])):
         raise ValueError(f"{_OP}: {name} must be cumulative ends from 0 to {tokens}, got {list(given)}")
-    return [0, *given]
+    return boundaries + boundaries[-1:] * (1 + len(given) - len(boundaries))  # Padding becomes empty documents.
 
 
 def _packed_mask(hidden: Tensor | None, queries: list[int], keys: list[int], rows: int, columns: int) -> Tensor:

@@ -21,7 +21,7 @@ BAND = {"pre_tokens": 12, "next_tokens": -2}
         (BAND | {"sparse_mode": 2, "attn_mask": TRIANGLE}, {"causal": True, "bottom_right": False}),
         (BAND | {"sparse_mode": 3}, {"causal": True}),
         (BAND | {"sparse_mode": 4}, {"window": (12, -2)}),
-        ({"scale_value": 0.3}, {"scale": 0.3}),
+        ({"scale_value": 0.3, "inner_precise": 2}, {"scale": 0.3}),
     ],
 )
 def test_modes(device, arguments, meaning):
@@ -41,12 +41,19 @@ def test_modes(device, arguments, meaning):
     assert_right({"compat": actual(case, attend)}, expected(case), torch.float32)
 
 
+def test_ends_may_be_padded_with_zeros(device):
+    q, k, v = torch.randn(3, 9, 2, 8, generator=torch.Generator().manual_seed(0)).to(device)
+    got = flash_attention_score(q, k, v, actual_seq_qlen=[0, 4, 8, 0, 0], actual_seq_kvlen=[2, 3, 9, 0, 0])
+    want = flash_attention_score(q, k, v, actual_seq_qlen=[0, 4, 8], actual_seq_kvlen=[2, 3, 9])
+    assert all(map(torch.equal, got, want))
+
+
 TOKENS = torch.zeros(6, 2, 8)
 
 
 def test_one_error_names_all_that_it_cannot_honour():
     refused = dict.fromkeys(("real_shift", "drop_mask", "padding_mask"), TOKENS)
-    refused |= {"prefix": [1], "keep_prob": 0.9, "input_layout": "BSH", "sparse_mode": 5}
+    refused |= {"prefix": [1], "keep_prob": 0.9, "inner_precise": 7, "input_layout": "BSH", "sparse_mode": 5}
     with pytest.raises(NotImplementedError, match="flash_attention_score: cannot honour " + ".*".join(refused)):
         flash_attention_score(TOKENS, TOKENS, TOKENS, **refused)
 
@@ -60,6 +67,7 @@ def test_one_error_names_all_that_it_cannot_honour():
         ({"attn_mask": HIDDEN[:5]}, ValueError, "attn_mask must have shape [6, 6] or larger, got [5, 50]"),
         ({"head_num": 3}, ValueError, "head_num must be the 2 heads of query, got 3"),
         ({"actual_seq_qlen": [4, 2]}, ValueError, "actual_seq_qlen must be cumulative ends from 0 to 6, got [4, 2]"),
+        ({"actual_seq_qlen": [2, 0, 6]}, ValueError, "actual_seq_qlen must be cumulative ends from 0 to 6"),
         ({"actual_seq_qlen": [2.5]}, TypeError, "actual_seq_qlen must be a list of integers, got [2.5]"),
         ({"actual_seq_qlen": [2, 6]}, ValueError, "actual_seq_kvlen must hold 2 ends, got 1"),
     ],

@@ -56,7 +56,8 @@ Context.shard(self, x, dim=1)
 Context.share_states(self, final_state)
 compat.flash_attention_score(query, key, value, *, real_shift=None, drop_mask=None, padding_mask=None,
     attn_mask=None, prefix=None, actual_seq_qlen=None, actual_seq_kvlen=None, head_num=None, keep_prob=1.0,
-    scale_value=1.0, pre_tokens=2147483647, next_tokens=2147483647, input_layout='TND', sparse_mode=0)
+    scale_value=1.0, pre_tokens=2147483647, next_tokens=2147483647, inner_precise=0, input_layout='TND',
+    sparse_mode=0)
 hf.disable(model)
 hf.enable(model, *, group=None, low_memory=False, slice_tokens=8192)
 hf.shard_batch(model, batch, **options)
