@@ -4,7 +4,7 @@
 #include "deltarelay/attention.h"
 #include "deltarelay/context.h"
 #include "fields.h"
-#include "torch_bridge.h"
+#include "results.h"
 
 namespace deltarelay::python {
 namespace {
@@ -35,35 +35,34 @@ AttentionResult result_of(const nb::tuple& result, const char* op) {
   return {view_of(result[0], op, "output"), view_of(result[1], op, "row_max"), view_of(result[2], op, "row_sum")};
 }
 
-nb::tuple allocate(AttentionResult& result, std::span<const std::int64_t> shape, DType dtype,
-                   const Allocator& allocator) {
-  return nb::make_tuple(allocator.tensor(shape, dtype, result.output),
-                        allocator.tensor(shape.first(2), DType::float32, result.row_max),
-                        allocator.tensor(shape.first(2), DType::float32, result.row_sum));
+template <class Call>
+nb::tuple run_into(AttentionResult& result, std::span<const std::int64_t> shape, DType dtype, Results results,
+                   const Call& call) {
+  results.tensor(shape, dtype, result.output);
+  results.tensor(shape.first(2), DType::float32, result.row_max);
+  results.tensor(shape.first(2), DType::float32, result.row_sum);
+  return results.run(call);
 }
 
 nb::tuple attention_forward(const nb::tuple& tensors, const nb::tuple& options, const Context* context) {
   AttentionForward call{.inputs = attention_inputs(tensors, options, context)};
-  const auto shape = output_shape(call);
-  const Allocator allocator(Fields::of<"q">(tensors));
-  nb::tuple result = allocate(call.result, shape, call.inputs.q.dtype, allocator);
-  Invocation(call.inputs.q.device)(call, allocator);
-  return result;
+  const TensorView& q = call.inputs.q;
+  return run_into(call.result, output_shape(call), q.dtype, {Fields::of<"q">(tensors), q}, call);
 }
 
-nb::tuple attention_backward(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& result,
-                             nb::handle grad_output, bool deterministic, const Context* context) {
+nb::tuple attention_backward(const nb::tuple& tensors, const nb::tuple& options, const Context* context,
+                             const nb::tuple& result, nb::handle grad_output, bool deterministic) {
   AttentionBackward call{.inputs = attention_inputs(tensors, options, context),
                          .result = result_of(result, kAttention),
                          .grad_output = view_of(grad_output, kAttention, "grad_output"),
                          .deterministic = deterministic};
   const AttentionInputs& inputs = call.inputs;
   if (!inputs.q.present()) throw_type_error(kAttention, "q", "a tensor", nb::none());
-  const Allocator allocator(Fields::of<"q">(tensors));
-  nb::tuple gradients = nb::make_tuple(allocator.like(inputs.q, call.grad_q), allocator.like(inputs.k, call.grad_k),
-                                       allocator.like(inputs.v, call.grad_v));
-  Invocation(inputs.q.device)(call, allocator);
-  return gradients;
+  Results gradients(Fields::of<"q">(tensors), inputs.q);
+  gradients.like(inputs.q, call.grad_q);
+  gradients.like(inputs.k, call.grad_k);
+  gradients.like(inputs.v, call.grad_v);
+  return gradients.run(call);
 }
 
 /// The merged output has the type of the second, or with `wide` float32.
@@ -72,19 +71,16 @@ nb::tuple merge(const nb::tuple& first, const nb::tuple& second, bool wide) {
   AttentionMerge call{.first = result_of(first, kMerge), .second = result_of(second, kMerge)};
   const TensorView& output = call.first.output;
   if (!output.present()) throw_type_error(kMerge, "output", "a tensor", nb::none());
-  const Allocator allocator(first[0]);
-  nb::tuple merged = allocate(call.merged, std::span(output.shape).first(3),
-                              wide ? DType::float32 : call.second.output.dtype, allocator);
-  Invocation(output.device)(call, allocator);
-  return merged;
+  return run_into(call.merged, std::span(output.shape).first(3), wide ? DType::float32 : call.second.output.dtype,
+                  {first[0], output}, call);
 }
 
 }  // namespace
 
 void bind_attention(nb::module_& module) {
   module.def("attention_forward", &attention_forward, "tensors"_a, "options"_a, "context"_a.none());
-  module.def("attention_backward", &attention_backward, "tensors"_a, "options"_a, "result"_a, "grad_output"_a,
-             "deterministic"_a, "context"_a.none());
+  module.def("attention_backward", &attention_backward, "tensors"_a, "options"_a, "context"_a.none(), "result"_a,
+             "grad_output"_a, "deterministic"_a);
   module.def("attention_merge", &merge, "first"_a, "second"_a, "wide"_a);
 }
 

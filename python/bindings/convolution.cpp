@@ -3,8 +3,8 @@
 #include "bindings.h"
 #include "deltarelay/context.h"
 #include "fields.h"
+#include "results.h"
 #include "slots.h"
-#include "torch_bridge.h"
 
 namespace deltarelay::python {
 namespace {
@@ -36,13 +36,11 @@ nb::tuple convolution_forward(const nb::tuple& tensors, const nb::tuple& options
   const bool with_final_state = flag(output_final_state, kConvolution, "output_final_state");
   const auto shape = state_shape(call);
 
-  const Allocator allocator(Fields::of<"x">(tensors));
-  const nb::object output = allocator.like(call.inputs.x, call.output);
-  const nb::object final_state =
-      with_final_state ? allocator.tensor(shape, DType::float32, call.final_state) : nb::none();
-  const nb::object saved = call.save_for_backward ? allocator.buffer(saved_bytes(call), call.saved) : nb::none();
-  Invocation(call.inputs.x.device)(call, allocator);
-  return nb::make_tuple(output, final_state, saved);
+  Results results(Fields::of<"x">(tensors), call.inputs.x);
+  results.like(call.inputs.x, call.output);
+  results.state(with_final_state, shape, call.final_state);
+  call.save_for_backward ? results.buffer(saved_bytes(call), call.saved) : results.none();
+  return results.run(call);
 }
 
 nb::tuple convolution_backward(const nb::tuple& tensors, const nb::tuple& options, const Context* context,
@@ -53,16 +51,15 @@ nb::tuple convolution_backward(const nb::tuple& tensors, const nb::tuple& option
                            .grad_final_state = view_of(grad_final_state, kConvolution, "grad_final_state")};
   const ConvolutionInputs& inputs = call.inputs;
   if (!inputs.x.present()) throw_type_error(kConvolution, "x", "a tensor", nb::none());
-  if (!saved.is_none()) call.saved = saved_buffer(saved, kConvolution, inputs.x.device);
+  if (context != nullptr) call.saved = saved_buffer(saved, kConvolution, inputs.x.device);
 
-  const Allocator allocator(Fields::of<"x">(tensors));
-  nb::tuple gradients =
-      nb::make_tuple(allocator.like(inputs.x, call.grad_x), allocator.like(inputs.weight, call.grad_weight),
-                     allocator.like(inputs.bias, call.grad_bias),
-                     allocator.like(with_residual ? inputs.x : TensorView{}, call.grad_residual),
-                     allocator.like(inputs.initial_state, call.grad_initial_state));
-  Invocation(inputs.x.device)(call, allocator);
-  return gradients;
+  Results gradients(Fields::of<"x">(tensors), inputs.x);
+  gradients.like(inputs.x, call.grad_x);
+  gradients.like(inputs.weight, call.grad_weight);
+  gradients.like(inputs.bias, call.grad_bias);
+  gradients.like(with_residual ? inputs.x : TensorView{}, call.grad_residual);
+  gradients.like(inputs.initial_state, call.grad_initial_state);
+  return gradients.run(call);
 }
 
 template <class Call>
@@ -71,10 +68,9 @@ nb::object on_pool(const nb::tuple& tensors, const nb::tuple& options, const nb:
   const char* op = kDecodes ? "causal_conv1d_update" : kConvolution;
   Call call{.inputs = convolution_inputs(tensors, options, nullptr, op, kDecodes ? "cache" : "initial_state"),
             .slots = slots_of(slots, op)};
-  const Allocator allocator(Fields::of<"x">(tensors));
-  nb::object output = allocator.like(call.inputs.x, call.output);
-  Invocation(call.inputs.x.device)(call, allocator);
-  return output;
+  Results results(Fields::of<"x">(tensors), call.inputs.x);
+  results.like(call.inputs.x, call.output);
+  return results.run(call)[0];
 }
 
 }  // namespace
@@ -84,6 +80,9 @@ void bind_convolution(nb::module_& module) {
              "output_final_state"_a.none(), "save"_a);
   module.def("convolution_backward", &convolution_backward, "tensors"_a, "options"_a, "context"_a.none(),
              "saved"_a.none(), "grad_output"_a, "grad_final_state"_a.none(), "with_residual"_a);
+  module.def("convolution_saved_bytes", [](const nb::tuple& tensors, const nb::tuple& options, const Context& context) {
+    return saved_bytes(ConvolutionForward{.inputs = convolution_inputs(tensors, options, &context)});
+  });
   module.def("convolution_update", &on_pool<ConvolutionUpdate>, "tensors"_a, "options"_a, "slots"_a);
   module.def("convolution_prefill", &on_pool<ConvolutionPrefill>, "tensors"_a, "options"_a, "slots"_a);
 }

@@ -1,4 +1,4 @@
-// Each function views its arguments, has the library check them, allocates the results and runs the call.
+// Each function views its arguments, describes the results and runs the call.
 #include "deltarelay/delta_rule.h"
 
 #include <nanobind/stl/optional.h>
@@ -8,10 +8,11 @@
 
 #include "bindings.h"
 #include "deltarelay/context.h"
+#include "deltarelay/limits.h"
 #include "fields.h"
 #include "ops/values.h"
+#include "results.h"
 #include "slots.h"
-#include "torch_bridge.h"
 
 namespace deltarelay::python {
 namespace {
@@ -56,14 +57,11 @@ nb::tuple forward(const nb::tuple& tensors, const nb::tuple& options, const Cont
   const bool with_final_state = flag(output_final_state, op, "output_final_state");
   const StateShape shape = state_shape(call);
 
-  const Allocator allocator(Fields::of<"k">(tensors));
-  const nb::object output = allocator.like(call.inputs.v, call.output);
-  const nb::object final_state =
-      with_final_state ? allocator.tensor(shape, DType::float32, call.final_state) : nb::none();
-  const nb::object saved =
-      save ? allocator.buffer(saved_size ? *saved_size : saved_bytes(call), call.saved) : nb::none();
-  Invocation(call.inputs.k.device)(call, allocator);
-  return nb::make_tuple(output, final_state, saved);
+  Results results(Fields::of<"k">(tensors), call.inputs.k);
+  results.like(call.inputs.v, call.output);
+  results.state(with_final_state, shape, call.final_state);
+  save ? results.buffer(saved_size ? *saved_size : saved_bytes(call), call.saved) : results.none();
+  return results.run(call);
 }
 
 nb::tuple backward(const nb::tuple& tensors, const nb::tuple& options, const Context* context, nb::handle saved,
@@ -76,15 +74,16 @@ nb::tuple backward(const nb::tuple& tensors, const nb::tuple& options, const Con
   if (!inputs.k.present()) throw_type_error(op, "k", "a tensor", nb::none());
   call.saved = saved_buffer(saved, op, inputs.k.device);
 
-  const Allocator allocator(Fields::of<"k">(tensors));
-  nb::tuple gradients =
-      nb::make_tuple(allocator.like(inputs.q, call.grad_q), allocator.like(inputs.k, call.grad_k),
-                     allocator.like(inputs.v, call.grad_v), allocator.like(inputs.g, call.grad_g),
-                     allocator.like(inputs.beta, call.grad_beta),
-                     allocator.like(with_initial_state ? inputs.initial_state : TensorView{}, call.grad_initial_state),
-                     allocator.like(inputs.a_log, call.grad_a_log), allocator.like(inputs.dt_bias, call.grad_dt_bias));
-  Invocation(inputs.k.device)(call, allocator);
-  return gradients;
+  Results gradients(Fields::of<"k">(tensors), inputs.k);
+  gradients.like(inputs.q, call.grad_q);
+  gradients.like(inputs.k, call.grad_k);
+  gradients.like(inputs.v, call.grad_v);
+  gradients.like(inputs.g, call.grad_g);
+  gradients.like(inputs.beta, call.grad_beta);
+  gradients.like(with_initial_state ? inputs.initial_state : TensorView{}, call.grad_initial_state);
+  gradients.like(inputs.a_log, call.grad_a_log);
+  gradients.like(inputs.dt_bias, call.grad_dt_bias);
+  return gradients.run(call);
 }
 
 nb::tuple decode(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& slots,
@@ -93,43 +92,38 @@ nb::tuple decode(const nb::tuple& tensors, const nb::tuple& options, const nb::t
   DeltaRuleDecode call{.inputs = inputs_of(op, tensors, options, nullptr), .slots = slots_of(slots, op)};
   const bool with_final_state = flag(output_final_state, op, "output_final_state");
   if (!call.inputs.k.present()) throw_type_error(op, "k", "a tensor", nb::none());
-  const Allocator allocator(Fields::of<"k">(tensors));
-  const nb::object output = allocator.like(call.inputs.v, call.output);
-  const nb::object final_state =
-      with_final_state ? allocator.tensor(state_shape(call), DType::float32, call.final_state) : nb::none();
-  Invocation(call.inputs.k.device)(call, allocator);
-  return nb::make_tuple(output, final_state);
+  Results results(Fields::of<"k">(tensors), call.inputs.k);
+  results.like(call.inputs.v, call.output);
+  results.state(with_final_state, with_final_state ? state_shape(call) : StateShape{}, call.final_state);
+  return results.run(call);
 }
 
 nb::object prefill(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& slots) {
   const char* op = op_name(options);
   DeltaRulePrefill call{.inputs = inputs_of(op, tensors, options, nullptr), .slots = slots_of(slots, op)};
   if (!call.inputs.k.present()) throw_type_error(op, "k", "a tensor", nb::none());
-  const Allocator allocator(Fields::of<"k">(tensors));
-  nb::object output = allocator.like(call.inputs.v, call.output);
-  Invocation(call.inputs.k.device)(call, allocator);
-  return output;
+  Results results(Fields::of<"k">(tensors), call.inputs.k);
+  results.like(call.inputs.v, call.output);
+  return results.run(call)[0];
 }
 
 nb::tuple state_summary(const nb::tuple& tensors, const nb::tuple& options) {
   StateSummary call{.inputs = inputs_of("state_summary", tensors, options, nullptr)};
   StateShape shape = state_shape(call);
-  const Allocator allocator(Fields::of<"k">(tensors));
-  const nb::object state = allocator.tensor(shape, DType::float32, call.state);
+  Results results(Fields::of<"k">(tensors), call.inputs.k);
+  results.tensor(shape, DType::float32, call.state);
   shape[2] = shape[3] = call.inputs.k.shape[3];
-  const nb::object transition = allocator.tensor(shape, DType::float32, call.transition);
-  Invocation(call.inputs.k.device)(call, allocator);
-  return nb::make_tuple(state, transition);
+  results.tensor(shape, DType::float32, call.transition);
+  return results.run(call);
 }
 
 nb::object state_gradient_summary(const nb::tuple& tensors, const nb::tuple& options, nb::handle grad_output) {
   const char* op = "state_gradient_summary";
   StateGradientSummary call{.inputs = inputs_of(op, tensors, options, nullptr),
                             .grad_output = view_of(grad_output, op, "grad_output")};
-  const Allocator allocator(Fields::of<"k">(tensors));
-  nb::object gradient = allocator.tensor(state_shape(call), DType::float32, call.gradient);
-  Invocation(call.inputs.k.device)(call, allocator);
-  return gradient;
+  Results results(Fields::of<"k">(tensors), call.inputs.k);
+  results.tensor(state_shape(call), DType::float32, call.gradient);
+  return results.run(call)[0];
 }
 
 nb::tuple chunk_transitions(const nb::tuple& tensors, const nb::tuple& options, nb::handle chunk_size) {
@@ -138,11 +132,10 @@ nb::tuple chunk_transitions(const nb::tuple& tensors, const nb::tuple& options, 
   if (!nb::try_cast(chunk_size, call.chunk_size)) throw_type_error(op, "chunk_size", "an integer", chunk_size);
   const std::vector<std::int64_t> offsets = slot_offsets(call);
   const std::int64_t key_dim = call.inputs.k.shape[3];
-  const Allocator allocator(Fields::of<"k">(tensors));
-  const nb::object transitions = allocator.tensor(
-      StateShape{offsets.back(), call.inputs.beta.shape[2], key_dim, key_dim}, DType::float32, call.transitions);
-  Invocation(call.inputs.k.device)(call, allocator);
-  return nb::make_tuple(transitions, offsets);
+  Results results(Fields::of<"k">(tensors), call.inputs.k);
+  results.tensor(StateShape{offsets.back(), call.inputs.beta.shape[2], key_dim, key_dim}, DType::float32,
+                 call.transitions);
+  return nb::make_tuple(results.run(call)[0], offsets);
 }
 
 }  // namespace
@@ -150,9 +143,13 @@ nb::tuple chunk_transitions(const nb::tuple& tensors, const nb::tuple& options, 
 void bind_delta_rule(nb::module_& module) {
   module.def("forward", &forward, "tensors"_a, "options"_a, "context"_a.none(), "output_final_state"_a.none(), "save"_a,
              "saved_size"_a = nb::none());
-  module.def("saved_bytes", [](const nb::tuple& tensors, const nb::tuple& options) {
-    return saved_bytes(DeltaRuleForward{.inputs = inputs_of(op_name(options), tensors, options, nullptr)});
-  });
+  module.def(
+      "saved_bytes",
+      [](const nb::tuple& tensors, const nb::tuple& options, const Context* context) {
+        return saved_bytes(DeltaRuleForward{.inputs = inputs_of(op_name(options), tensors, options, context)});
+      },
+      "tensors"_a, "options"_a, "context"_a.none());
+  module.attr("most_tokens") = limits::kTokens;
   nb::class_<SavedSize>(module, "SavedSize")
       .def_ro("per_token", &SavedSize::per_token)
       .def_ro("fixed", &SavedSize::fixed);

@@ -33,7 +33,10 @@ class Fields {
   /// `argument` is what the caller knows the tensor as.
   template <FieldName Name>
   [[nodiscard]] TensorView view(const char* argument = Name.text.data()) const {
-    return view_of(of<Name>(tuple_), op_, argument);
+    const nb::object tensor = of<Name>(tuple_);
+    if (tensor.is_none()) return {};
+    if (!pending_) pending_ = collectives_pending();
+    return view_of(tensor, op_, argument, *pending_);
   }
 
   template <FieldName Name>
@@ -58,6 +61,7 @@ class Fields {
  private:
   nb::handle tuple_;
   const char* op_;
+  mutable std::optional<bool> pending_;  // Asked once for all the fields.
 };
 
 }  // namespace deltarelay::python

@@ -2,7 +2,7 @@
 
 #include "bindings.h"
 #include "fields.h"
-#include "torch_bridge.h"
+#include "results.h"
 
 namespace deltarelay::python {
 namespace {
@@ -20,16 +20,14 @@ LogprobsInputs logprobs_inputs(const nb::tuple& tensors) {
 nb::tuple logprobs_forward(const nb::tuple& tensors) {
   LogprobsForward call{.inputs = logprobs_inputs(tensors)};
   const TensorView& logits = call.inputs.logits;
-  const Allocator allocator(Fields::of<"logits">(tensors));
-  nb::tuple results;
+  Results results(Fields::of<"logits">(tensors), logits);
   if (logits.dims > 0) {  // Otherwise the library refuses the logits.
     auto shape = logits.shape;
     shape[logits.dims - 1] = 2;
-    results = nb::make_tuple(allocator.tensor(std::span(shape).first(logits.dims - 1), DType::float32, call.output),
-                             allocator.tensor(std::span(shape).first(logits.dims), DType::float32, call.logsumexp));
+    results.tensor(std::span(shape).first(logits.dims - 1), DType::float32, call.output);
+    results.tensor(std::span(shape).first(logits.dims), DType::float32, call.logsumexp);
   }
-  Invocation(logits.device)(call, allocator);
-  return results;
+  return results.run(call);
 }
 
 nb::object logprobs_backward(const nb::tuple& tensors, nb::handle logsumexp, nb::handle grad_output, bool overwrite) {
@@ -37,11 +35,11 @@ nb::object logprobs_backward(const nb::tuple& tensors, nb::handle logsumexp, nb:
                         .logsumexp = view_of(logsumexp, kLogprobs, "logsumexp"),
                         .grad_output = view_of(grad_output, kLogprobs, "grad_output")};
   const nb::object logits = Fields::of<"logits">(tensors);
-  const Allocator allocator(logits);
+  Results results(logits, call.inputs.logits);
   call.grad_logits = call.inputs.logits;
-  nb::object gradient = overwrite ? logits : allocator.like(call.inputs.logits, call.grad_logits);
-  Invocation(call.inputs.logits.device)(call, allocator);
-  return gradient;
+  if (!overwrite) results.like(call.inputs.logits, call.grad_logits);
+  const nb::tuple gradients = results.run(call);
+  return overwrite ? logits : nb::object(gradients[0]);
 }
 
 }  // namespace

@@ -7,7 +7,7 @@
 #include "bindings.h"
 #include "deltarelay/context.h"
 #include "fields.h"
-#include "torch_bridge.h"
+#include "results.h"
 
 namespace deltarelay::python {
 namespace {
@@ -54,14 +54,12 @@ nb::tuple mixer_forward(const nb::tuple& tensors, const nb::tuple& options, cons
   const bool with_states = flag(output_final_state, kMixer, "output_final_state");
   const auto shape = conv_state_shape(call);
 
-  const Allocator allocator(Fields::of<"qkv">(tensors));
-  nb::tuple results =
-      nb::make_tuple(allocator.like(call.inputs.gate, call.output),
-                     with_states ? allocator.tensor(state_shape(call), DType::float32, call.final_state) : nb::none(),
-                     with_states ? allocator.tensor(shape, DType::float32, call.final_conv_state) : nb::none(),
-                     save ? allocator.buffer(saved_size ? *saved_size : saved_bytes(call), call.saved) : nb::none());
-  Invocation(call.inputs.qkv.device)(call, allocator);
-  return results;
+  Results results(Fields::of<"qkv">(tensors), call.inputs.qkv);
+  results.like(call.inputs.gate, call.output);
+  results.state(with_states, with_states ? state_shape(call) : StateShape{}, call.final_state);
+  results.state(with_states, shape, call.final_conv_state);
+  save ? results.buffer(saved_size ? *saved_size : saved_bytes(call), call.saved) : results.none();
+  return results.run(call);
 }
 
 nb::tuple mixer_backward(const nb::tuple& tensors, const nb::tuple& options, const Context* context, nb::handle saved,
@@ -74,16 +72,19 @@ nb::tuple mixer_backward(const nb::tuple& tensors, const nb::tuple& options, con
   if (!inputs.qkv.present()) throw_type_error(kMixer, "qkv", "a tensor", nb::none());
   call.saved = saved_buffer(saved, kMixer, inputs.qkv.device);
 
-  const Allocator allocator(Fields::of<"qkv">(tensors));
-  nb::tuple gradients = nb::make_tuple(
-      allocator.like(inputs.qkv, call.grad_qkv), allocator.like(inputs.g, call.grad_g),
-      allocator.like(inputs.beta, call.grad_beta), allocator.like(inputs.gate, call.grad_gate),
-      allocator.like(inputs.conv_weight, call.grad_conv_weight), allocator.like(inputs.conv_bias, call.grad_conv_bias),
-      allocator.like(inputs.norm_weight, call.grad_norm_weight), allocator.like(inputs.a_log, call.grad_a_log),
-      allocator.like(inputs.dt_bias, call.grad_dt_bias), allocator.like(inputs.initial_state, call.grad_initial_state),
-      allocator.like(inputs.initial_conv_state, call.grad_initial_conv_state));
-  Invocation(inputs.qkv.device)(call, allocator);
-  return gradients;
+  Results gradients(Fields::of<"qkv">(tensors), inputs.qkv);
+  gradients.like(inputs.qkv, call.grad_qkv);
+  gradients.like(inputs.g, call.grad_g);
+  gradients.like(inputs.beta, call.grad_beta);
+  gradients.like(inputs.gate, call.grad_gate);
+  gradients.like(inputs.conv_weight, call.grad_conv_weight);
+  gradients.like(inputs.conv_bias, call.grad_conv_bias);
+  gradients.like(inputs.norm_weight, call.grad_norm_weight);
+  gradients.like(inputs.a_log, call.grad_a_log);
+  gradients.like(inputs.dt_bias, call.grad_dt_bias);
+  gradients.like(inputs.initial_state, call.grad_initial_state);
+  gradients.like(inputs.initial_conv_state, call.grad_initial_conv_state);
+  return gradients.run(call);
 }
 
 }  // namespace
@@ -93,6 +94,12 @@ void bind_mixer(nb::module_& module) {
              "output_final_state"_a.none(), "save"_a, "saved_size"_a = nb::none());
   module.def("mixer_backward", &mixer_backward, "tensors"_a, "options"_a, "context"_a.none(), "saved"_a,
              "grad_output"_a, "grad_final_state"_a.none(), "grad_final_conv_state"_a.none());
+  module.def(
+      "mixer_saved_bytes",
+      [](const nb::tuple& tensors, const nb::tuple& options, const Context* context) {
+        return saved_bytes(MixerForward{.inputs = mixer_inputs(tensors, options, context)});
+      },
+      "tensors"_a, "options"_a, "context"_a.none());
   module.def("mixer_saved_size", [](const nb::tuple& tensors, const nb::tuple& options) {
     return saved_size(MixerForward{.inputs = mixer_inputs(tensors, options, nullptr)});
   });

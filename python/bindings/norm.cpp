@@ -2,7 +2,7 @@
 
 #include "bindings.h"
 #include "fields.h"
-#include "torch_bridge.h"
+#include "results.h"
 
 namespace deltarelay::python {
 namespace {
@@ -26,10 +26,9 @@ GatedNormInputs norm_inputs(const nb::tuple& tensors, const nb::tuple& options) 
 
 nb::object norm_forward(const nb::tuple& tensors, const nb::tuple& options) {
   GatedNormForward call{.inputs = norm_inputs(tensors, options)};
-  const Allocator allocator(Fields::of<"x">(tensors));
-  nb::object output = allocator.like(call.inputs.x, call.output);
-  Invocation(call.inputs.x.device)(call, allocator);
-  return output;
+  Results results(Fields::of<"x">(tensors), call.inputs.x);
+  results.like(call.inputs.x, call.output);
+  return results.run(call)[0];
 }
 
 nb::tuple norm_backward(const nb::tuple& tensors, const nb::tuple& options, nb::handle grad_output, bool with_weight) {
@@ -37,11 +36,11 @@ nb::tuple norm_backward(const nb::tuple& tensors, const nb::tuple& options, nb::
                          .grad_output = view_of(grad_output, kNorm, "grad_output")};
   const GatedNormInputs& inputs = call.inputs;
   if (!inputs.x.present()) throw_type_error(kNorm, "x", "a tensor", nb::none());
-  const Allocator allocator(Fields::of<"x">(tensors));
-  nb::tuple gradients = nb::make_tuple(allocator.like(inputs.x, call.grad_x), allocator.like(inputs.x, call.grad_gate),
-                                       allocator.like(with_weight ? inputs.weight : TensorView{}, call.grad_weight));
-  Invocation(inputs.x.device)(call, allocator);
-  return gradients;
+  Results gradients(Fields::of<"x">(tensors), inputs.x);
+  gradients.like(inputs.x, call.grad_x);
+  gradients.like(inputs.x, call.grad_gate);
+  gradients.like(with_weight ? inputs.weight : TensorView{}, call.grad_weight);
+  return gradients.run(call);
 }
 
 }  // namespace

@@ -45,6 +45,9 @@ struct Torch {
   nb::handle tensor_type;
   nb::handle new_empty;
   nb::handle is_neg;
+  nb::handle storage_offset;
+  nb::handle pending_collectives;
+  nb::handle with_memory;
   nb::handle dtype_keyword;
   nb::handle thread_count;
   nb::handle from_buffer;
@@ -72,10 +75,23 @@ DType dtype_of(const DLTensor& borrowed, nb::handle tensor, const char* op, cons
                   attribute_text(tensor, "dtype"));
 }
 
-TensorView borrow(nb::handle tensor, const char* op, const char* name) {
-  DLTensor borrowed;
-  const bool dense = torch.exchange->borrow(tensor.ptr(), &borrowed) == 0;
-  if (!dense) PyErr_Clear();
+/// False for a tensor that DLPack cannot describe.
+bool describe(nb::handle tensor, DLTensor& borrowed) {
+  if (torch.exchange->borrow(tensor.ptr(), &borrowed) == 0) return true;
+  PyErr_Clear();
+  return false;
+}
+
+/// A wrapper's storage, or a freed one, starts at null, and DLPack adds the offset to that.
+bool has_storage(const DLTensor& borrowed, nb::handle tensor) {
+  constexpr std::uint64_t kPastEveryOffset = std::uint64_t{1} << 44;  // Most addresses are, which spares a call.
+  const std::uint64_t address = reinterpret_cast<std::uintptr_t>(borrowed.data) + borrowed.byte_offset;
+  if (address == 0 || address >= kPastEveryOffset) return address != 0;
+  return address != nb::cast<std::uint64_t>(torch.storage_offset(tensor)) * (borrowed.dtype.bits / 8);
+}
+
+/// `borrowed` describes `tensor` if that is `dense`.
+TensorView view_from(const DLTensor& borrowed, bool dense, nb::handle tensor, const char* op, const char* name) {
   const int device_type = dense ? borrowed.device.device_type : 0;
   const bool on_gpu = device_type == nb::device::cuda::value;
   if (!on_gpu && device_type != nb::device::cpu::value && device_type != nb::device::cuda_host::value) {
@@ -99,6 +115,12 @@ TensorView borrow(nb::handle tensor, const char* op, const char* name) {
   return view;
 }
 
+TensorView borrow(nb::handle tensor, const char* op, const char* name) {
+  DLTensor borrowed;
+  const bool dense = describe(tensor, borrowed);
+  return view_from(borrowed, dense, tensor, op, name);
+}
+
 }  // namespace
 
 void import_torch() {
@@ -107,6 +129,9 @@ void import_torch() {
   torch.tensor_type = keep(module, "Tensor");
   torch.new_empty = keep(torch.tensor_type, "new_empty");
   torch.is_neg = keep(torch.tensor_type, "is_neg");
+  torch.storage_offset = keep(torch.tensor_type, "storage_offset");
+  torch.pending_collectives = keep(module.attr("_C").attr("_distributed_c10d"), "_get_work_registry_size");
+  torch.with_memory = keep(nb::module_::import_("deltarelay._memory"), "with_memory");
   torch.dtype_keyword = nb::make_tuple(nb::steal(PyUnicode_InternFromString("dtype"))).release();
   torch.thread_count = keep(module, "get_num_threads");
   torch.from_buffer = keep(module, "frombuffer");
@@ -128,7 +153,9 @@ void throw_type_error(const char* op, const char* name, const char* expected, nb
   throw TypeError(prefix(op, name) + " must be " + expected + ", got " + nb::inst_name(got).c_str());
 }
 
-TensorView view_of(nb::handle tensor, const char* op, const char* name) {
+bool collectives_pending() { return PyObject_IsTrue(torch.pending_collectives().ptr()) == 1; }
+
+TensorView view_of(nb::handle tensor, const char* op, const char* name, bool may_be_pending) {
   if (tensor.is_none()) return {};
   if (PyObject_TypeCheck(tensor.ptr(), reinterpret_cast<PyTypeObject*>(torch.tensor_type.ptr())) == 0) {
     throw_type_error(op, name, "a tensor", tensor);
@@ -137,7 +164,11 @@ TensorView view_of(nb::handle tensor, const char* op, const char* name) {
   if (torch.is_neg(tensor).ptr() == Py_True) {
     throw ValueError(prefix(op, name) + " must have been through resolve_neg(), got a lazily negated view");
   }
-  return borrow(tensor, op, name);
+  DLTensor borrowed;
+  if (!may_be_pending && describe(tensor, borrowed) && has_storage(borrowed, tensor)) {
+    return view_from(borrowed, true, tensor, op, name);
+  }
+  return borrow(torch.with_memory(tensor, op, name), op, name);
 }
 
 Buffer saved_buffer(nb::handle saved, const char* op, Device device) {

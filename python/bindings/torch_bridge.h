@@ -16,8 +16,11 @@ namespace nb = nanobind;
 
 void import_torch();
 
-/// None gives an absent view. The view lasts as long as the tensor.
-TensorView view_of(nb::handle tensor, const char* op, const char* name);
+/// Whether PyTorch knows of a collective that nobody has waited for.
+bool collectives_pending();
+
+/// None gives an absent view. The view lasts as long as the tensor. A collective's result is waited for.
+TensorView view_of(nb::handle tensor, const char* op, const char* name, bool may_be_pending = collectives_pending());
 
 /// What a forward on `device` saved.
 Buffer saved_buffer(nb::handle saved, const char* op, Device device);
@@ -52,12 +55,22 @@ class Invocation {
   Invocation& operator=(const Invocation&) = delete;
   ~Invocation();
 
+  /// Checks the whole call, and returns the bytes of its workspace.
   template <class Call>
-  void operator()(const Call& call, const Allocator& allocator) {
-    const std::size_t bytes = workspace_bytes(call, execution_.threads);
+  [[nodiscard]] std::size_t measure(const Call& call) const {
+    return workspace_bytes(call, execution_.threads);
+  }
+
+  template <class Call>
+  void launch(const Call& call, std::size_t bytes, const Allocator& allocator) {
     if (bytes > 0) workspace_ = allocator.buffer(bytes, execution_.workspace);
     const nb::gil_scoped_release unlocked;
     run(call, execution_);
+  }
+
+  template <class Call>
+  void operator()(const Call& call, const Allocator& allocator) {
+    launch(call, measure(call), allocator);
   }
 
   /// A uint8 tensor over a message, which lies in the running call's workspace or on the host.

@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
+import torch
 from torch import Tensor
+
+from . import _native
+from ._memory import is_freed
 
 Results = tuple[Tensor, Tensor | None]  # The output and the final state.
 
 
+def may_copy(x: Tensor, token_dims: int = 0) -> bool:
+    """False where the compiled module is going to refuse x: it is freed, or its leading dimensions are too long."""
+    return torch.compiler.is_compiling() or not (is_freed(x) or math.prod(x.shape[:token_dims]) > _native.most_tokens)
+
+
 def on_host(cu_seqlens: Any) -> Any:
     """Anything but a GPU tensor is left for the compiled module to judge."""
-    return cu_seqlens.cpu() if isinstance(cu_seqlens, Tensor) and cu_seqlens.is_cuda else cu_seqlens
+    on_gpu = isinstance(cu_seqlens, Tensor) and cu_seqlens.is_cuda
+    return cu_seqlens.cpu() if on_gpu and may_copy(cu_seqlens) else cu_seqlens

@@ -12,10 +12,12 @@ from torch import Tensor
 from . import _native
 from ._autocast import autocast, is_autocasting
 from ._checkpointing import kept_or
-from ._context import Context, call_under, together
-from ._gradients import refuse_second_derivative, wants_gradient, zeros_if_none
+from ._context import Context, call_under, split_of
+from ._failures import collective, together
+from ._gradients import for_inputs, refuse_second_derivative, wants_gradient, zeros_if_none
 from ._schemas import grouped
-from ._tracing import define, define_gradients, fake_like, is_tracing
+from ._split import Split, define_split, keep
+from ._tracing import define, fake_like, is_traced
 
 Result = tuple[Tensor, Tensor, Tensor]
 Window = tuple[int | None, int | None]
@@ -38,6 +40,7 @@ class Options(NamedTuple):
     scale: float | None
 
 
+_OP = "varlen_attention"
 _STRUCTS = Tensors, Options
 _FARTHEST = 2**62
 
@@ -79,12 +82,12 @@ def varlen_attention(
         and carry no gradient. A query that sees no key gives 0, -inf and 0.
     """
     tensors = Tensors(q, k, v, cu_seqlens_q, cu_seqlens_k, mask)
-    result = call_under("varlen_attention", cp_context, _call, tensors, causal, window, bottom_right, scale)
+    result = call_under(_OP, cp_context, _call, tensors, causal, window, bottom_right, scale)
     return result if return_stats else result[0]
 
 
 def _call(
-    context: _native.Context | None,
+    context: Context | None,
     tensors: Tensors,
     causal: bool,
     window: Window,
@@ -92,16 +95,17 @@ def _call(
     scale: float | None,
 ) -> Result:
     if is_autocasting():
-        tensors = tensors._replace(q=autocast(tensors.q), k=autocast(tensors.k), v=autocast(tensors.v))
+        tensors = tensors._replace(q=autocast(tensors.q, 1), k=autocast(tensors.k, 1), v=autocast(tensors.v, 1))
     left, right = _bounds(window)
     options = Options(causal=causal, window_left=left, window_right=right, bottom_right=bottom_right, scale=scale)
+    split = split_of(context)
     result: Result
-    if context is None and is_tracing():
-        result = torch.ops.deltarelay.attention(*tensors, *options)
+    if is_traced(_OP, tensors.q, tensors):
+        result = tuple(split.operator("attention")(*tensors, *options, *split))
     elif wants_gradient(tensors):
-        result = Attention.apply(*tensors, options, context)
+        result = Attention.apply(*tensors, options, split)
     else:
-        result = _attend(tensors, options, context)
+        result = _attend(tensors, options, split)
     return result
 
 
@@ -137,7 +141,8 @@ def merge_attention(parts: Sequence[Result]) -> Result:
             raise ValueError("merge_attention: parts must be detached, as a merge has no gradient, got requires_grad")
     merged = (parts[0][0], parts[0][1], parts[0][2])
     for count, part in enumerate(parts[1:], 2):
-        merged = (torch.ops.deltarelay.merge_attention if is_tracing() else _merge)(*merged, *part, count < len(parts))
+        traced = is_traced("merge_attention", part[0], (*merged, *part))
+        merged = (torch.ops.deltarelay.merge_attention if traced else _merge)(*merged, *part, count < len(parts))
     return merged
 
 
@@ -149,47 +154,43 @@ def _merge(*arguments: Any) -> Result:
     return _native.attention_merge(arguments[:3], arguments[3:6], arguments[6])
 
 
-def _attend(tensors: Tensors, options: Options, context: _native.Context | None) -> Result:
-    return kept_or(tensors.q, lambda: _native.attention_forward(tensors, options, context))
+def _attend(tensors: Tensors, options: Options, split: Split, copy: bool = False) -> Result:
+    return kept_or(tensors.q, lambda: collective(split, _native.attention_forward, tensors, options), copy)
 
 
-def _backward(tensors: Tensors, options: Options, *others: Tensor, context: _native.Context | None = None) -> Result:
-    *result, grad_output = others
+def _backward(tensors: Tensors, options: Options, split: Split, *others: Tensor) -> Result:
     deterministic = torch.are_deterministic_algorithms_enabled()
-    return _native.attention_backward(tensors, options, tuple(result), grad_output, deterministic, context)
+    return collective(split, _native.attention_backward, tensors, options, others[:3], others[3], deterministic)
 
 
-def _save(ctx: Any, tensors: Tensors, options: Options, context: _native.Context | None, result: Result) -> None:
+def _save(ctx: Any, tensors: Tensors, options: Options, split: Split, result: Result) -> None:
     ctx.save_for_backward(*tensors, *result)
-    ctx.options, ctx.context = options, context
+    ctx.options = options
+    keep(ctx, split)
     ctx.mark_non_differentiable(*result[1:])
     ctx.set_materialize_grads(False)
 
 
 def _gradients(ctx: Any, grad_output: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
-    refuse_second_derivative()
-    count = len(ctx.needs_input_grad)
-    if grad_output is None and ctx.context is None:
-        return (None,) * count
-    *inputs, output, row_max, row_sum = ctx.saved_tensors
-    tensors = Tensors._make(inputs)
+    def run() -> Any:
+        refuse_second_derivative()
+        tensors, *result = grouped([Tensors], ctx.saved_tensors)
+        incoming = zeros_if_none(grad_output, result[0])
+        if is_traced(_OP, incoming, [incoming]):
+            return ctx.split.operator("attention_backward")(*tensors, *ctx.options, *ctx.split, *result, incoming)
+        return _backward(tensors, ctx.options, ctx.split, *result, incoming)
 
-    def run(context: _native.Context | None) -> Any:
-        incoming = zeros_if_none(grad_output, output)  # Other ranks wait for this one's share.
-        if context is None and is_tracing():
-            return torch.ops.deltarelay.attention_backward(*tensors, *ctx.options, output, row_max, row_sum, incoming)
-        return _backward(tensors, ctx.options, output, row_max, row_sum, incoming, context=context)
-
-    gradients = together(ctx.context, run)
-    return *gradients, *(None,) * (count - len(gradients))
+    if grad_output is None and ctx.split.documents is None:  # Other ranks would wait for this one's share.
+        return (None,) * len(ctx.needs_input_grad)
+    return for_inputs(ctx, together(ctx.owner, run))
 
 
 class Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Result:
-        tensors, (options, context) = Tensors._make(arguments[:-2]), arguments[-2:]
-        result = _attend(tensors, options, context)
-        _save(ctx, tensors, options, context, result)
+        tensors, (options, split) = Tensors._make(arguments[:-2]), arguments[-2:]
+        result = _attend(tensors, options, split)
+        _save(ctx, tensors, options, split, result)
         return result
 
     backward = staticmethod(_gradients)
@@ -204,11 +205,11 @@ def _fake_result(model: Tensor, size: int, dtype: torch.dtype) -> Result:
     return model.new_empty((*rows, size), dtype=dtype), row_max, row_sum
 
 
-def _forward(tensors: Tensors, options: Options) -> Result:
-    return _native.attention_forward(tensors, options, None)
+def _forward(tensors: Tensors, options: Options, split: Split) -> Result:
+    return _attend(tensors, options, split, copy=True)  # A compiled graph reuses the memory of an operator's results.
 
 
-def _fake_forward(tensors: Tensors, options: Options) -> Result:
+def _fake_forward(tensors: Tensors, *_: Any) -> Result:
     return _fake_result(tensors.q, tensors.v.shape[2], tensors.q.dtype)
 
 
@@ -217,8 +218,8 @@ def _fake_backward(tensors: Tensors, *_: Any) -> tuple[Tensor | None, ...]:
 
 
 def _save_for_gradients(ctx: Any, inputs: tuple[Any, ...], output: Result) -> None:
-    tensors, options = grouped(_STRUCTS, inputs)
-    _save(ctx, tensors, options, None, output)
+    tensors, options, split = grouped((*_STRUCTS, Split), inputs)
+    _save(ctx, tensors, options, split, output)
 
 
 def _fake_merge(*arguments: Any) -> Result:
@@ -229,7 +230,6 @@ def _fake_merge(*arguments: Any) -> Result:
 _RESULT = "Tensor output, Tensor row_max, Tensor row_sum"
 _NEXT_RESULT = "Tensor next_output, Tensor next_row_max, Tensor next_row_sum"
 
-define("attention", _STRUCTS, "", 3, _forward, _fake_forward)
-define("attention_backward", _STRUCTS, f"{_RESULT}, Tensor grad_output", 3, _backward, _fake_backward)
-define_gradients("attention", _save_for_gradients, _gradients)
+define_split("attention", _STRUCTS, "", 3, _forward, _fake_forward, (_save_for_gradients, _gradients))
+define_split("attention_backward", _STRUCTS, f"{_RESULT}, Tensor grad_output", 3, _backward, _fake_backward)
 define("merge_attention", (), f"{_RESULT}, {_NEXT_RESULT}, bool wide", 3, _merge, _fake_merge)

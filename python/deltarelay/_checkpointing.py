@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 Result = tuple[Tensor, Tensor, Tensor]
 
@@ -51,13 +52,20 @@ def keep_attention() -> tuple[AbstractContextManager[None], AbstractContextManag
     Each `varlen_attention` in the function then keeps its output and statistics. When the function runs again it gets
     those, so it computes nothing and sends nothing.
     """
+    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None:  # The checkpoint is compiled.
+        contexts: tuple[Any, Any] = create_selective_checkpoint_contexts([torch.ops.deltarelay.attention.default])
+        return contexts
     kept: list[tuple[Result, int]] = []
     return _Pass(kept, records=True), _Pass(kept, records=False)
 
 
-def kept_or(q: Any, compute: Callable[[], Result]) -> Result:
+def kept_or(q: Any, compute: Callable[[], Result], copy: bool) -> Result:
+    """With `copy`, the caller may overwrite what it gets."""
     current = _CURRENT.get()
-    return current.result(q.shape[:2], compute) if current is not None and isinstance(q, Tensor) else compute()
+    if current is None or not isinstance(q, Tensor):
+        return compute()
+    output, row_max, row_sum = current.result(q.shape[:2], compute)
+    return (output.clone(), row_max.clone(), row_sum.clone()) if copy else (output, row_max, row_sum)
 
 
 def _detached(result: Result) -> Result:

@@ -8,85 +8,88 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
-from . import _native
+from . import _native, _sharding
 from ._arguments import on_host
+from ._failures import together
+from ._split import ALONE, Owner, Split
 from ._tracing import untraced
 from ._transport import DistributedTransport
 
 Result = TypeVar("Result")
 
+_PADDING = 2  # A compiler takes sizes of 0 and 1 for constants.
+
 
 class Context:
     """Which tokens each rank holds, and how states travel between them. `build_cp_context` makes one."""
 
-    def __init__(self, native: _native.Context) -> None:
-        self._native = native
+    def __init__(self, native: _native.Context, documents: int) -> None:
+        self._owner, self._method = Owner(native), native.method
+        self._counts = documents, sum(end - begin for begin, end in self._owner.ranges), native.tokens
+        # A compiled graph gets these two tensors and nothing else, so it serves every context. The counts are the
+        # shape of the second, marked as `torch._dynamo.maybe_mark_dynamic` does, whose import takes seconds.
+        with torch.inference_mode(False):
+            self._handle = torch.frombuffer(self._owner, dtype=torch.int64)
+            self._shape = torch.empty_strided([0, *(each + _PADDING for each in self._counts)], [0] * 4, device="cpu")
+        vars(self._shape).update(_dynamo_weak_dynamic_indices={1, 2, 3}, _has_dynamo_dim_marking=True)
 
     @property
     def method(self) -> str:
         """The method in use: for "auto", the one that it chose."""
-        return self._native.method
+        return self._method
 
     def shard(self, x: Tensor, dim: int = 1) -> Tensor:
         """This rank's part of a tensor that has every token along `dim`. It sends nothing."""
-        dim = _checked_dim("shard", "x", x, dim)
-        if x.shape[dim] != self._native.tokens:
-            raise ValueError(f"shard: x must have all {self._native.tokens} tokens along dim, got {x.shape[dim]}")
-        parts = [x.narrow(dim, begin, end - begin) for begin, end in self._native.shard or [(0, 0)]]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+        return _sharding.shard(_sharding.Tokens(x, _checked_dim("shard", "x", x, dim), self._count(1)), split_of(self))
 
     def gather(self, local: Tensor, dim: int = 1) -> Tensor:
         """Every rank's tokens, on every rank.
 
         The backward keeps this rank's part of the gradient, which is right when all ranks compute the same loss.
         """
-        whole: Tensor = together(
-            self._native, lambda _: _Gather.apply(local, self, _checked_dim("gather", "local", local, dim))
-        )
-        return whole
+        return call_under("gather", self, _gather, local, dim)
 
     def share_states(self, final_state: Tensor) -> Tensor:
         """Every document's final state, on every rank. The result has no gradient."""
-        return together(self._native, _native.Context.share_states, final_state)
+        return call_under("share_states", self, _share_states, final_state)
+
+    def _count(self, index: int) -> int:
+        """The documents, this rank's tokens, or all tokens."""
+        return self._shape.shape[1 + index] - _PADDING if torch.compiler.is_dynamo_compiling() else self._counts[index]
 
 
-def together(context: _native.Context | None, call: Callable[..., Result], *arguments: Any) -> Result:
-    """`call(context, *arguments)`. Under `check_calls`, the other ranks learn of bad input or a lack of memory here."""
+def split_of(context: Context | None) -> Split:
     if context is None:
-        return call(None, *arguments)
-    compared_calls = context.compared_calls
-    try:
-        return call(context, *arguments)
-    except Exception:
-        if context.compared_calls == compared_calls:
-            context.refuse_call()
-        raise
+        return ALONE
+    if torch.compiler.is_dynamo_compiling():
+        return Split(None, context._handle, context._count(0))
+    return Split(context._owner.id, None, context._count(0))
 
 
 def call_under(op: str, context: Context | None, call: Callable[..., Result], *arguments: Any) -> Result:
-    """`call(native context or None, *arguments)`. An operator cannot take a context, so no graph holds such a call."""
+    """`call(context, *arguments)`, whose failure on one rank reaches the others."""
     if context is None:
         return call(None, *arguments)
     if not isinstance(context, Context):
         raise TypeError(f"{op}: cp_context must come from deltarelay.build_cp_context, got {type(context).__name__}")
-    result: Result = untraced(together, context._native, call, *arguments)
+    if torch.compiler.is_dynamo_compiling():
+        try:
+            return call(context, *arguments)
+        finally:
+            pass  # No graph breaks within a `try`. So a call that would break it, as bad input does, runs eagerly.
+    result: Result = untraced(together, context._owner, call, context, *arguments)
     return result
 
 
-class _Gather(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, local: Tensor, context: Context, dim: int) -> Tensor:
-        ctx.context, ctx.dim = context, dim
-        return context._native.gather(local, dim)
+def _gather(context: Context, local: Tensor, dim: int) -> Tensor:
+    tokens = _sharding.Tokens(local, _checked_dim("gather", "local", local, dim), context._count(2))
+    return _sharding.gather(tokens, split_of(context))
 
-    @staticmethod
-    def backward(ctx: Any, grad_whole: Tensor) -> tuple[Tensor, None, None]:
-        grad_local, copied = ctx.context.shard(grad_whole, ctx.dim), ctx.context._native.copied_tokens
-        if copied > 0:
-            grad_local = grad_local.clone()
-            grad_local.narrow(ctx.dim, 0, copied).zero_()
-        return grad_local, None, None
+
+def _share_states(context: Context, final_state: Tensor) -> Tensor:
+    return _sharding.share_states(final_state, split_of(context))
 
 
 def _checked_dim(op: str, name: str, tensor: Tensor, dim: int) -> int:
@@ -99,7 +102,8 @@ def _checked_dim(op: str, name: str, tensor: Tensor, dim: int) -> int:
 
 def context_over(communicator: _native.Communicator, cu_seqlens: Tensor, **options: Any) -> Context:
     """A context over any communicator."""
-    return Context(_native.Context(on_host(cu_seqlens), communicator, options))
+    with _disable_current_modes():
+        return Context(_native.Context(on_host(cu_seqlens), communicator, options), len(cu_seqlens) - 1)
 
 
 def build_cp_context(

@@ -8,13 +8,16 @@ import torch
 from torch import Tensor
 
 from . import _native
-from ._arguments import Results
+from ._arguments import Results, may_copy
 from ._autocast import autocast, is_autocasting
-from ._context import Context, call_under, together
-from ._gradients import refuse_second_derivative, wants_gradient, zeros_if_none
+from ._context import Context, call_under, split_of
+from ._failures import as_operator, collective, together
+from ._gradients import for_inputs, refuse_second_derivative, wants_gradient, zeros_if_none
+from ._saved import fake_saved
 from ._schemas import grouped
 from ._slots import Slots, call_in_place, refuse_context, register_in_place
-from ._tracing import define, define_gradients, fake_like, is_tracing, without_none
+from ._split import Split, define_split, keep
+from ._tracing import fake_like, is_traced, without_none
 
 
 class Tensors(NamedTuple):
@@ -151,7 +154,7 @@ def _is_silu(op: str, activation: str | None) -> bool:
 
 
 def _call(
-    context: _native.Context | None,
+    context: Context | None,
     tensors: Tensors,
     slots: Slots,
     activation: str | None,
@@ -166,89 +169,87 @@ def _call(
         refuse_context(op, context)
         output = call_in_place(op, "convolution_prefill", _native.convolution_prefill, tensors, options, slots)
         return output, state if output_final_state else None
-    if isinstance(state, Tensor) and state.dtype in (torch.bfloat16, torch.float16):
+    if isinstance(state, Tensor) and state.dtype in (torch.bfloat16, torch.float16) and may_copy(state):
         tensors = tensors._replace(initial_state=state.float())
-    if context is None and is_tracing():
-        output, final_state = torch.ops.deltarelay.convolution(*tensors, *options, bool(output_final_state))
-        return output, final_state if output_final_state else None
-    if wants_gradient(tensors):
-        results: Results = Convolution.apply(*tensors, options, context, output_final_state)
+    split, save = split_of(context), wants_gradient(tensors)
+    if is_traced(op, tensors.x, tensors):
+        output, final, _ = split.operator("convolution")(*tensors, *options, *split, bool(output_final_state), save)
+        return output, final if output_final_state else None
+    if save:
+        results: Results = Convolution.apply(*tensors, options, split, output_final_state)
         return results
-    return _native.convolution_forward(tensors, options, context, output_final_state, False)[:2]
+    return collective(split, _native.convolution_forward, tensors, options, output_final_state, False)[:2]
+
+
+def _save(ctx: Any, tensors: Tensors, options: Options, split: Split, with_state: bool, saved: Tensor | None) -> None:
+    ctx.save_for_backward(*tensors.for_backward(), saved)
+    ctx.options, ctx.with_state = options, with_state
+    keep(ctx, split)
+    ctx.set_materialize_grads(False)
+
+
+def _gradients(ctx: Any, grad_output: Tensor | None, grad_state: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+    def run() -> Any:
+        refuse_second_derivative()
+        *inputs, saved = ctx.saved_tensors
+        tensors = Tensors._make(inputs)
+        incoming = zeros_if_none(grad_output, tensors.x), grad_state if ctx.with_state else None
+        others = saved, *incoming, ctx.needs_input_grad[_RESIDUAL]
+        if is_traced("causal_conv1d", incoming[0], incoming):
+            return ctx.split.operator("convolution_backward")(*tensors, *ctx.options, *ctx.split, *others)
+        return collective(ctx.split, _native.convolution_backward, tensors, ctx.options, *others)
+
+    return for_inputs(ctx, together(ctx.owner, run))
 
 
 class Convolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Results:
-        tensors = Tensors._make(arguments[:-3])
-        ctx.options, ctx.context, with_state = arguments[-3:]
-        output, final_state, saved = _native.convolution_forward(tensors, ctx.options, ctx.context, with_state, True)
-        ctx.save_for_backward(*tensors.for_backward(), saved)
-        ctx.set_materialize_grads(False)
-        return output, final_state
+        tensors, (options, split, with_state) = Tensors._make(arguments[:-3]), arguments[-3:]
+        output, state, saved = collective(split, _native.convolution_forward, tensors, options, with_state, True)
+        _save(ctx, tensors, options, split, with_state, saved)
+        return output, state
 
-    @staticmethod
-    def backward(ctx: Any, grad_output: Tensor | None, grad_final_state: Tensor | None) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative()
-        *inputs, saved = ctx.saved_tensors
-        tensors, needed = Tensors._make(inputs), ctx.needs_input_grad
-
-        def run(context: _native.Context | None) -> tuple[Tensor | None, ...]:
-            incoming = zeros_if_none(grad_output, tensors.x), grad_final_state
-            return _native.convolution_backward(tensors, ctx.options, context, saved, *incoming, needed[_RESIDUAL])
-
-        gradients = together(ctx.context, run)
-        return gradients + (None,) * (len(needed) - len(gradients))
+    backward = staticmethod(_gradients)
 
 
 # What follows is the same call as operators, for tracers.
 
 
-def _forward(tensors: Tensors, options: Options, with_state: bool) -> tuple[Tensor, ...]:
-    return without_none(_native.convolution_forward(tensors, options, None, with_state, False)[:2], tensors.x)
+def _fake_forward(tensors: Tensors, options: Options, split: Split, with_state: bool, save: bool) -> tuple[Tensor, ...]:
+    x = tensors.x
+    shape = split.state_rows(x, tensors.cu_seqlens), *tensors.weight.shape
+    saves = save and split.documents is not None
+    saved = fake_saved(_native.convolution_saved_bytes, tensors, options, split) if saves else None
+    return without_none((fake_like(x), x.new_empty(shape, dtype=torch.float32) if with_state else None, saved), x)
 
 
-def _fake_forward(tensors: Tensors, options: Options, with_state: bool) -> tuple[Tensor, ...]:
-    x, cu_seqlens = tensors.x, tensors.cu_seqlens
-    documents = x.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
-    final_state = x.new_empty((documents, *tensors.weight.shape), dtype=torch.float32) if with_state else None
-    return without_none((fake_like(x), final_state), x)
-
-
-def _backward(tensors: Tensors, options: Options, *others: Any) -> tuple[Tensor, ...]:
-    return without_none(_native.convolution_backward(tensors, options, None, None, *others), tensors.x)
-
-
-def _fake_backward(
-    tensors: Tensors, options: Options, grad_output: Tensor, grad_final_state: Tensor | None, with_residual: bool
-) -> tuple[Tensor, ...]:
-    models = tensors.x, tensors.weight, tensors.bias, tensors.x if with_residual else None, tensors.initial_state
+def _fake_backward(tensors: Tensors, *others: Any) -> tuple[Tensor, ...]:
+    models = tensors.x, tensors.weight, tensors.bias, tensors.x if others[-1] else None, tensors.initial_state
     return without_none(tuple(map(fake_like, models)), tensors.x)
 
 
 def _save_for_gradients(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    tensors, ctx.options, ctx.with_state = grouped(_STRUCTS, inputs)
-    ctx.save_for_backward(*tensors.for_backward())
-    ctx.set_materialize_grads(False)
+    tensors, options, split, with_state, _ = grouped((*_STRUCTS, Split), inputs)
+    _save(ctx, tensors, options, split, with_state, None if split.documents is None else output[2])
 
 
-def _gradients(ctx: Any, grad_output: Tensor | None, grad_final_state: Tensor | None) -> tuple[Tensor | None, ...]:
-    refuse_second_derivative()
-    tensors, needed = Tensors._make(ctx.saved_tensors), ctx.needs_input_grad
-    incoming = zeros_if_none(grad_output, tensors.x), grad_final_state if ctx.with_state else None
-    gradients = torch.ops.deltarelay.convolution_backward(*tensors, *ctx.options, *incoming, needed[_RESIDUAL])
-    return tuple(gradients[index] if each else None for index, each in enumerate(needed))
-
-
-define("convolution", _STRUCTS, "bool output_final_state", 2, _forward, _fake_forward)
-define(
+define_split(
+    "convolution",
+    _STRUCTS,
+    "bool output_final_state, bool save",
+    3,
+    as_operator(_native.convolution_forward),
+    _fake_forward,
+    (_save_for_gradients, _gradients),
+)
+define_split(
     "convolution_backward",
     _STRUCTS,
-    "Tensor grad_output, Tensor? grad_final_state, bool with_residual",
+    "Tensor? saved, Tensor grad_output, Tensor? grad_final_state, bool with_residual",
     5,
-    _backward,
+    as_operator(_native.convolution_backward),
     _fake_backward,
 )
-define_gradients("convolution", _save_for_gradients, _gradients)
 register_in_place("convolution_update", _STRUCTS, _native.convolution_update, like="x")
 register_in_place("convolution_prefill", _STRUCTS, _native.convolution_prefill, like="x")

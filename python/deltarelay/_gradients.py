@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 
 def refuse_second_derivative() -> None:
@@ -17,11 +19,13 @@ def wants_gradient(tensors: tuple[Tensor | None, ...]) -> bool:
         for tensor in tensors:
             if isinstance(tensor, Tensor) and tensor.requires_grad:
                 return True
-    # In forward mode an autograd function raises, where a direct call would drop the tangents.
-    return forward_ad._current_level >= 0 and any(
-        isinstance(tensor, Tensor) and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
-    )
+    return False
 
 
 def zeros_if_none(grad_output: Tensor | None, like: Tensor) -> Tensor:
     return like.new_zeros(like.shape[-1]).expand(like.shape) if grad_output is None else grad_output
+
+
+def for_inputs(ctx: Any, gradients: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+    """What a backward returns. The inputs that can have a gradient come first."""
+    return tuple([gradients[index] if needed else None for index, needed in enumerate(ctx.needs_input_grad)])

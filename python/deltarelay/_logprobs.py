@@ -10,7 +10,7 @@ from torch import Tensor
 
 from . import _native
 from ._gradients import refuse_second_derivative, wants_gradient
-from ._tracing import define, define_gradients, fake_like, is_tracing
+from ._tracing import define, define_gradients, fake_like, is_traced
 
 
 class Tensors(NamedTuple):
@@ -35,7 +35,7 @@ def target_logprobs(logits: Tensor, targets: Tensor, *, overwrite_logits: bool =
         raise TypeError(f"target_logprobs: overwrite_logits must be a bool, got {type(overwrite_logits).__name__}")
     tensors = Tensors(logits, targets)
     output: Tensor
-    if is_tracing():
+    if is_traced("target_logprobs", logits, tensors):
         output = torch.ops.deltarelay.logprobs(*tensors)[0]
     elif wants_gradient(tensors):
         output = Logprobs.apply(*tensors, overwrite_logits)
@@ -54,6 +54,8 @@ class Logprobs(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None, None]:
+        if is_traced("target_logprobs", grad_output, [grad_output]):
+            return *_gradients(ctx, grad_output), None
         refuse_second_derivative()
         logits, targets, logsumexp = ctx.saved_tensors
         # Under saved-tensor hooks, autograd compares no versions. A checkpoint brings new logits each time.
@@ -83,7 +85,7 @@ def _save_for_gradients(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tens
     ctx.save_for_backward(*inputs, output[1])
 
 
-def _gradients(ctx: Any, grad_output: Tensor, grad_logsumexp: Tensor) -> tuple[Tensor, None]:
+def _gradients(ctx: Any, grad_output: Tensor, *_: Any) -> tuple[Tensor, None]:
     refuse_second_derivative()
     return torch.ops.deltarelay.logprobs_backward(*ctx.saved_tensors, grad_output), None
 

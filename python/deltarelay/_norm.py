@@ -9,9 +9,9 @@ from torch import Tensor
 
 from . import _native
 from ._autocast import autocast, is_autocasting
-from ._gradients import refuse_second_derivative, wants_gradient
+from ._gradients import for_inputs, refuse_second_derivative, wants_gradient
 from ._schemas import grouped
-from ._tracing import define, define_gradients, fake_like, is_tracing, without_none
+from ._tracing import define, define_gradients, fake_like, is_traced, without_none
 
 
 class Tensors(NamedTuple):
@@ -25,6 +25,7 @@ class Options(NamedTuple):
     silu: bool
 
 
+_OP = "gated_rms_norm"
 _STRUCTS = Tensors, Options
 _WEIGHT = Tensors._fields.index("weight")
 
@@ -42,10 +43,10 @@ def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float = 1e-6, a
         A contiguous tensor of the shape and type of x.
     """
     if is_autocasting():
-        x, gate = autocast(x), autocast(gate)
-    tensors, options = Tensors(x, gate, weight), Options(eps=eps, silu=is_silu("gated_rms_norm", activation))
+        x, gate = autocast(x, 0), autocast(gate, 0)
+    tensors, options = Tensors(x, gate, weight), Options(eps=eps, silu=is_silu(_OP, activation))
     output: Tensor
-    if is_tracing():
+    if is_traced(_OP, x, tensors):
         output = torch.ops.deltarelay.gated_norm(*tensors, *options)
     elif wants_gradient(tensors):
         output = GatedNorm.apply(*tensors, options)
@@ -60,6 +61,14 @@ def is_silu(op: str, activation: str) -> bool:
     return activation != "sigmoid"
 
 
+def _gradients(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+    refuse_second_derivative()
+    tensors, others = Tensors._make(ctx.saved_tensors), (grad_output, ctx.needs_input_grad[_WEIGHT])
+    if is_traced(_OP, grad_output, [grad_output]):
+        return for_inputs(ctx, torch.ops.deltarelay.gated_norm_backward(*tensors, *ctx.options, *others))
+    return for_inputs(ctx, _native.norm_backward(tensors, ctx.options, *others))
+
+
 class GatedNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
@@ -68,11 +77,7 @@ class GatedNorm(torch.autograd.Function):
         ctx.save_for_backward(*tensors)
         return output
 
-    @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative()
-        tensors = Tensors._make(ctx.saved_tensors)
-        return *_native.norm_backward(tensors, ctx.options, grad_output, ctx.needs_input_grad[_WEIGHT]), None
+    backward = staticmethod(_gradients)
 
 
 # What follows is the same call as operators, for tracers.
@@ -91,13 +96,6 @@ def _fake_backward(tensors: Tensors, options: Options, grad_output: Tensor, with
 def _save_for_gradients(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     tensors, ctx.options = grouped(_STRUCTS, inputs)
     ctx.save_for_backward(*tensors)
-
-
-def _gradients(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-    refuse_second_derivative()
-    needed = ctx.needs_input_grad
-    gradients = torch.ops.deltarelay.gated_norm_backward(*ctx.saved_tensors, *ctx.options, grad_output, needed[_WEIGHT])
-    return tuple(gradients[index] if each else None for index, each in enumerate(needed))
 
 
 define("gated_norm", _STRUCTS, "", 1, _native.norm_forward, lambda tensors, options: fake_like(tensors.x))

@@ -15,7 +15,9 @@ _TYPES = {
     bool: "bool",
     float: "float",
     float | None: "float?",
+    int: "int",
     int | None: "int?",
+    int | SymInt: "SymInt",
     int | SymInt | None: "SymInt?",
 }
 

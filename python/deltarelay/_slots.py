@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ._gradients import wants_gradient
 from ._schemas import Structs
-from ._tracing import LIBRARY, define, fake_like, is_tracing
+from ._tracing import LIBRARY, define, fake_like, is_traced
 
 
 class Slots(NamedTuple):
@@ -58,7 +58,7 @@ class _NoGradient(torch.autograd.Function):
 
 def call_in_place(op: str, name: str, eager: Callable[..., Tensor], tensors: Any, options: Any, slots: Slots) -> Tensor:
     """Runs the operator `name`, or its implementation `eager`. The pool is `tensors.initial_state`."""
-    if is_tracing():
+    if is_traced(op, tensors[1], tensors):
         if wants_gradient(tensors):
             raise RuntimeError(f"{op}: a call that overwrites its states has no gradient; trace it under no_grad")
         traced: Tensor = getattr(torch.ops.deltarelay, name)(*tensors, *options, *slots)

@@ -7,22 +7,63 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
+from ._memory import refuse_transformed
 from ._schemas import Structs, flat, schema
 
 Result = TypeVar("Result")
 
 LIBRARY = torch.library.Library("deltarelay", "DEF")  # The operators last as long as this object.
 
+# Every eager call asks these.
+_dispatch_modes, _function_modes = torch._C._len_torch_dispatch_stack, torch._C._len_torch_function_stack
+_in_jit_trace, _in_transform = torch._C._is_tracing, torch._C._are_functorch_transforms_active
 
-def is_tracing() -> bool:
-    """Whether torch.compile, or a dispatch mode such as fake tensors, has to see the call as an operator."""
-    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
+
+def needs_operator(model: Any) -> bool:
+    """Whether a compiler or a dispatch mode has to see the call, or `model`, one of its tensors, has only a shape."""
+    return (
+        is_compiling()
+        or _dispatch_modes() > 0
+        or (_function_modes() > 0 and torch._ops._len_torch_dispatch_stack_pre_dispatch() > 0)
+        or (isinstance(model, Tensor) and (model.is_meta or isinstance(model, FakeTensor)))
+    )
+
+
+def is_traced(op: str, model: Any, tensors: Sequence[Any]) -> bool:
+    """`needs_operator`, after refusing the tracers that would record nothing of the call."""
+    if forward_ad._current_level >= 0 and any(_has_tangent(x) for x in tensors):
+        raise NotImplementedError(f"{op}: the inputs must have no tangents, as there is no forward mode, got one")
+    if is_compiling():
+        return True
+    if type(model) is Tensor and not (
+        model.is_meta or _dispatch_modes() or _function_modes() or _in_jit_trace() or _in_transform()
+    ):
+        return False
+    if _in_jit_trace():
+        raise RuntimeError(f"{op}: torch.jit.trace cannot record the call; use torch.export or torch.compile")
+    if _in_transform():
+        for index, x in enumerate(tensors):
+            if isinstance(x, Tensor):
+                refuse_transformed(x, op, tensors._fields[index] if hasattr(tensors, "_fields") else "each tensor")
+    # Among tensors with values, one on the meta device is for the compiled module to refuse.
+    return needs_operator(model) and not (getattr(model, "is_meta", False) and any(_has_values(x) for x in tensors))
+
+
+def _has_tangent(x: Any) -> bool:
+    return isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None
+
+
+def _has_values(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.is_floating_point() and not x.is_meta
 
 
 def untraced(function: Callable[..., Result], *arguments: Any) -> Result:
     """For a call that no graph can hold, such as one that reads the values of tensors."""
-    result: Result = (torch.compiler.disable(function) if torch.compiler.is_compiling() else function)(*arguments)
+    result: Result = (torch.compiler.disable(function) if is_compiling() else function)(*arguments)
     return result
 
 
@@ -30,18 +71,19 @@ def define(
     name: str,
     structs: Structs,
     others: str,
-    results: int,
+    results: int | None,
     implementation: Callable[..., Any],
     fake: Callable[..., Any],
     tags: Sequence[torch.Tag] = (),
     written: str | None = None,
 ) -> None:
-    """Adds `torch.ops.deltarelay.<name>`, which returns so many tensors.
+    """Adds `torch.ops.deltarelay.<name>`, which returns so many tensors, or for None a list.
 
     It takes the fields of `structs`, and then what `others` declares. The two functions get the structs whole.
     """
     arguments = ", ".join(filter(None, [*schema(structs, written), others]))
-    LIBRARY.define(f"{name}({arguments}) -> ({', '.join(['Tensor'] * results)})", tags=tags)
+    returns = "Tensor[]" if results is None else f"({', '.join(['Tensor'] * results)})"
+    LIBRARY.define(f"{name}({arguments}) -> {returns}", tags=tags)
     LIBRARY.impl(name, flat(structs, implementation), "CompositeExplicitAutograd")
     torch.library.register_fake(f"deltarelay::{name}", flat(structs, fake), lib=LIBRARY)
 
@@ -57,8 +99,3 @@ def without_none(results: tuple[Tensor | None, ...], model: Tensor) -> tuple[Ten
 
 def fake_like(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.new_empty(tensor.shape)
-
-
-def fake_saved(model: Tensor, size: int | None) -> Tensor:
-    """What a forward saves. Without a size, the back end decides."""
-    return model.new_empty(torch.library.get_ctx().new_dynamic_size() if size is None else size, dtype=torch.uint8)

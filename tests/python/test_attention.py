@@ -8,6 +8,7 @@ import torch
 from attention_cases import actual, assert_right, check, expected, make_case
 from cases import DTYPES, assert_same_bits, on_every_kernel
 from deltarelay import merge_attention, varlen_attention
+from deltarelay._split import ALONE
 
 QUERIES = [0, 1, 63, 200, 0, 65, 130, 5, 64]
 KEYS = [3, 70, 63, 129, 0, 300, 1, 0, 64]
@@ -167,7 +168,7 @@ def test_parts_merge_into_the_whole(device, dtype):
 def test_operators_are_registered_rightly(device):
     case = make_case(device, [20, 13], sizes=(16, 24), dtype="float32")
     leaves = [tensor.requires_grad_() for tensor in case.inputs.values()]
-    arguments = (*leaves, *case.cu_seqlens().values(), None, True, 5, None, True, None)
+    arguments = (*leaves, *case.cu_seqlens().values(), None, True, 5, None, True, None, *ALONE)
     torch.library.opcheck(torch.ops.deltarelay.attention, arguments)
     part = [tensor.detach() for tensor in torch.ops.deltarelay.attention(*arguments)]
     torch.library.opcheck(torch.ops.deltarelay.merge_attention, (*part, *(each.clone() for each in part), True))

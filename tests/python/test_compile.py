@@ -19,22 +19,20 @@ from deltarelay._cli.error_limits import FLOAT32
 from deltarelay._context import context_over
 from deltarelay._delta_rule.arguments import Options, Tensors
 from deltarelay._delta_rule.saved_size import saved_size
-from ranks import on_threads
 
 SIZES = {"sizes": (16, 24), "heads": (2, 4)}
 
 
-def mixer(inputs, cu_seqlens=None, context=None):
+def mixer(inputs, cu_seqlens):
     """The ops that have gradients, one after another, with work for the compiler between them."""
     x, weight, g, beta = inputs
-    packing = {"cu_seqlens": cu_seqlens, "cp_context": context}
+    packing = {"cu_seqlens": cu_seqlens}
     y, window = deltarelay.causal_conv1d(x * 0.5, weight, output_final_state=True, activation="silu", **packing)
     q, k, v = y.unflatten(-1, (3, 2, -1)).unbind(2)
     options = {"use_qk_l2norm_in_kernel": True, "output_final_state": True, **packing}
     v, _ = deltarelay.chunk_gated_delta_rule(q, k, v, -g[..., 0].abs(), beta.sigmoid(), **options)
     v, state = deltarelay.chunk_kda(q, k, v + 1, -g.abs(), beta.sigmoid(), **options)
-    if context is None:
-        v = deltarelay.varlen_attention(q[0], k[0], v[0], cu_seqlens, causal=True)[None]
+    v = deltarelay.varlen_attention(q[0], k[0], v[0], cu_seqlens, causal=True)[None]
     return v.sin(), window, state
 
 
@@ -84,7 +82,7 @@ def test_a_compiled_forward_has_room_for_what_it_saves(device, rule, dtype, size
             rows = (1, documents * length) if packed else (documents, length)
             tensors = Tensors(**{name: x.expand(*rows, *x.shape[2:]) for name, x in inputs.items()})
             tensors = tensors._replace(cu_seqlens=torch.arange(documents + 1) * length if packed else None)
-            exact, room = _native.saved_bytes(tensors, options), saved_size(tensors, options)
+            exact, room = _native.saved_bytes(tensors, options, None), saved_size(tensors, options)
             assert exact <= room, (documents, length, packed)
             assert length < 40_000 or room < 1.01 * exact, (documents, length, packed)
 
@@ -120,19 +118,6 @@ def test_autocast_reconciles_the_types_of_q_k_and_v(device, rule):
         with torch.autocast(device, torch.bfloat16):
             got = op(**arguments | types)
         assert torch.equal(got[0], op(**arguments)[0])
-
-
-@pytest.mark.usefixtures("compiler_on_threads")
-def test_a_compiled_function_with_a_context():
-    inputs, boundaries = mixer_inputs("cpu", 100), torch.tensor([0, 70, 100])
-    compiled = torch.compile(mixer, backend="aot_eager")
-
-    def work(communicator):
-        context = context_over(communicator, boundaries)
-        shards = [x if x.dim() == 2 else context.shard(x) for x in inputs]
-        assert_near(with_gradients(compiled, shards, None, context), with_gradients(mixer, shards, None, context))
-
-    on_threads(2, work)
 
 
 def pool_case(device, kind, phase, lengths):
@@ -181,7 +166,10 @@ def test_every_operator_passes_opcheck(device, rule):
     case = cases.make_case(device, rule, [3, 130], dtype="float32", **SIZES)
     cases.fuse_gate(case)
     q, k, v, g, beta = cases.make_case(device, rule, [9], dtype="float32", states=False, **SIZES).inputs.values()
+    context = context_over(_native.thread_communicators(1, 30)[0], torch.tensor([0, 9]))
     with Recorder() as recorder:
+        context.gather(context.shard(q.clone().requires_grad_())).sum().backward()
+        context.share_states(q)
         with_gradients(mixer, mixer_inputs(device, 9), torch.tensor([0, 2, 9], device=device))
         cases.actual(case)
         convolution_cases.actual(convolution_cases.make_case(device, [3, 5]))
@@ -201,9 +189,11 @@ def test_every_operator_passes_opcheck(device, rule):
             for phase in ("prefill", "decode"):
                 pool_cases.actual(pool_case(device, kind, phase, [3, 2]), phase)
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("deltarelay::")}
-    assert {operator.name() for operator in recorder.calls} == registered
+    assert {operator.name() for operator in recorder.calls} == {name.replace("ordered_", "") for name in registered}
     for operator, arguments in recorder.calls.items():
-        if rule == "kda" and any(op in operator.name() for op in ("convolution", "attention", "norm", "logprobs")):
+        if rule == "kda" and any(
+            op in operator.name() for op in ("convolution", "attention", "norm", "logprobs", "shar", "gather")
+        ):
             continue  # They got the same arguments for GDN.
         if operator.name().endswith("backward"):
             arguments = [x.detach() if isinstance(x, torch.Tensor) else x for x in arguments]

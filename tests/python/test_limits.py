@@ -4,11 +4,13 @@ import re
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 import deltarelay
 from calls import DIMS, OPS, RECURRENCES, actual, assert_right, expected, make_call
 from deltarelay import _native
 from deltarelay._context import context_over
+from entries import ENTRIES, forward, make_tensors
 from ranks import on_threads
 
 TOKENS, DOCUMENTS, HEADS, RANKS = 1_000_000_000, 50_000_000, 65_536, 16_384
@@ -37,6 +39,24 @@ def test_too_many_tokens_or_documents(op):
         actual(stretched(call, 1, TOKENS + 1))
     with refuses(f"must have at most {DOCUMENTS} documents, got {DOCUMENTS + 1}"):
         actual(call, cu_seqlens=torch.zeros(1, dtype=torch.int32).expand(DOCUMENTS + 2))
+
+
+class NoAllocation(TorchFunctionMode):
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        assert function is not torch.Tensor.new_empty
+        return function(*arguments, **keywords or {})
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("entry", [each for each in ENTRIES if each not in ("norm", "shard", "gather", "share_states")])
+def test_a_limit_is_checked_before_any_allocation(device, entry, autocast):
+    tensors = make_tensors(entry, device)
+    for name, x in tensors.items():
+        if 6 in x.shape:
+            tensors[name] = x.narrow(x.shape.index(6), 0, 1).expand([2**40 if size == 6 else size for size in x.shape])
+    options = {"check_values": True, "gk": tensors["k"]} if entry == "decoding" else {}
+    with torch.autocast(device, enabled=autocast), NoAllocation(), refuses(f"at most {TOKENS} tokens, got {2**40}"):
+        forward(entry, tensors, **options)
 
 
 @pytest.mark.parametrize("op", WITH_HEADS)
@@ -78,6 +98,11 @@ def test_too_large_a_batch_or_pool():
     pool = torch.empty(DOCUMENTS + 1, 1, 1)
     with refuses(f"the pool must have at most {DOCUMENTS} slots"):
         deltarelay.causal_conv1d_update(ones(1, 1), pool, weight=ones(1, 1), state_indices=torch.tensor([0]))
+
+
+def test_too_many_states_to_share():
+    with refuses(f"must have at most {DOCUMENTS} rows"):
+        forward("share_states", {"final_state": torch.ones(()).expand(2**40, 4)})
 
 
 def test_a_context_with_too_many_tokens_fails_on_every_rank():

@@ -45,7 +45,10 @@ class FailingAllocation(TorchDispatchMode):
         self.left, self.allocates = index, allocates
 
     def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
-        if function is self.allocates:
+        if function.namespace == "deltarelay":  # The mode stays on within the operator.
+            with self:
+                return function._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *arguments)
+        if function is self.allocates and arguments[1:] != ([0],):  # An operator's None takes no memory.
             self.left -= 1
             if self.left == -1:
                 raise torch.OutOfMemoryError("out of memory")

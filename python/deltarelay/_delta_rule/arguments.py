@@ -39,6 +39,9 @@ class Options(NamedTuple):
     allow_fade: bool = True
     batch_invariant: bool = False
 
+    def op(self) -> str:
+        return "chunk_kda" if self.kda else "chunk_gated_delta_rule"
+
 
 STRUCTS = Tensors, Options
 # The tensors that have a gradient come first.

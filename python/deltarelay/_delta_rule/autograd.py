@@ -9,59 +9,60 @@ from torch import Tensor
 
 from .. import _native
 from .._arguments import Results
-from .._context import together
-from .._gradients import refuse_second_derivative, wants_gradient, zeros_if_none
-from .._tracing import is_tracing
-from . import operators  # noqa: F401 (it defines them)
-from .arguments import DIFFERENTIABLE_COUNT, INITIAL_STATE, Options, Tensors
+from .._context import Context, split_of
+from .._failures import collective, together
+from .._gradients import for_inputs, refuse_second_derivative, wants_gradient, zeros_if_none
+from .._saved import note_states, state_gradients
+from .._split import Split, keep
+from .._tracing import is_traced
+from .arguments import INITIAL_STATE, Options, Tensors
+
+
+def delta_rule(op: str, tensors: Tensors, options: Options, context: Context | None, with_state: bool) -> Results:
+    split, save = split_of(context), wants_gradient(tensors)
+    if is_traced(op, tensors.k, tensors):
+        size = None
+        if save and context is None and torch.compiler.is_compiling():
+            from .saved_size import saved_size  # It imports the compiler, which takes seconds.
+
+            size = saved_size(tensors, options)
+        output, state, _ = split.operator("delta_rule")(*tensors, *options, *split, bool(with_state), save, size)
+        return output, state if with_state else None
+    if save:
+        results: Results = DeltaRule.apply(*tensors, options, split, with_state)
+        return results
+    return collective(split, _native.forward, tensors, options, with_state, False)[:2]
+
+
+def remember(ctx: Any, tensors: Tensors, options: Options, split: Split, with_state: bool, results: Any) -> None:
+    if tensors.cu_seqlens_cpu is not None:  # It has been checked, and is of no further use.
+        tensors = tensors._replace(cu_seqlens_cpu=None)
+    ctx.save_for_backward(*tensors, results[2])
+    ctx.options = options
+    keep(ctx, split)
+    note_states(ctx, results[1:2], with_state)
+
+
+def gradients(ctx: Any, grad_output: Tensor | None, *grad_states: Tensor | None) -> tuple[Tensor | None, ...]:
+    def run() -> Any:
+        refuse_second_derivative()
+        *inputs, saved = ctx.saved_tensors
+        tensors = Tensors._make(inputs)
+        incoming = zeros_if_none(grad_output, tensors.v), *state_gradients(ctx, grad_states[:1], tensors.v)
+        others = saved, *incoming, ctx.needs_input_grad[INITIAL_STATE] or ctx.states_travel
+        if is_traced(ctx.options.op(), incoming[0], incoming):
+            return ctx.split.operator("delta_rule_backward")(*tensors, *ctx.options, *ctx.split, *others)
+        return collective(ctx.split, _native.backward, tensors, ctx.options, *others)
+
+    return for_inputs(ctx, together(ctx.owner, run))
 
 
 class DeltaRule(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Results:
-        tensors = Tensors._make(arguments[:-3])
-        ctx.options, ctx.context, output_final_state = arguments[-3:]
-        output, final_state, saved = _native.forward(tensors, ctx.options, ctx.context, output_final_state, True)
-        if tensors.cu_seqlens_cpu is not None:  # It has been checked, and is of no further use.
-            tensors = tensors._replace(cu_seqlens_cpu=None)
-        ctx.save_for_backward(*tensors, saved)
-        # Where heads are split, states travel, so every rank needs their gradients whatever its own loss used.
-        ctx.states_travel = ctx.context is not None and ctx.context.splits_heads
-        ctx.set_materialize_grads(ctx.states_travel)
-        return output, final_state
+        tensors, (options, split, with_state) = Tensors._make(arguments[:-3]), arguments[-3:]
+        results = collective(split, _native.forward, tensors, options, with_state, True)
+        remember(ctx, tensors, options, split, with_state, results)
+        return results[:2]
 
-    @staticmethod
-    def backward(ctx: Any, grad_output: Tensor | None, grad_final_state: Tensor | None) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative()
-        *inputs, saved = ctx.saved_tensors
-        tensors, needed = Tensors._make(inputs), ctx.needs_input_grad
-        with_state = needed[INITIAL_STATE] or ctx.states_travel
-
-        def run(context: _native.Context | None) -> tuple[Tensor | None, ...]:
-            assert tensors.v is not None
-            incoming = zeros_if_none(grad_output, tensors.v), grad_final_state
-            return _native.backward(tensors, ctx.options, context, saved, *incoming, with_state)
-
-        gradients = together(ctx.context, run)
-        return gradients + (None,) * (len(needed) - DIFFERENTIABLE_COUNT)
-
-
-def _eager(tensors: Tensors, options: Options, context: _native.Context | None, output_final_state: bool) -> Results:
-    if wants_gradient(tensors):
-        results: Results = DeltaRule.apply(*tensors, options, context, output_final_state)
-        return results
-    return _native.forward(tensors, options, context, output_final_state, False)[:2]
-
-
-def delta_rule(
-    tensors: Tensors, options: Options, context: _native.Context | None, output_final_state: bool
-) -> Results:
-    if context is None and is_tracing():
-        save, size = wants_gradient(tensors), None
-        if save and torch.compiler.is_compiling():
-            from .saved_size import saved_size  # It imports the compiler, which takes seconds.
-
-            size = saved_size(tensors, options)
-        output, final_state, _ = torch.ops.deltarelay.delta_rule(*tensors, *options, output_final_state, save, size)
-        return output, final_state if output_final_state else None
-    return _eager(tensors, options, context, output_final_state)
+    backward = staticmethod(gradients)

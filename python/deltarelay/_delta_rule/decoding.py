@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from .._arguments import may_copy
 from .._slots import Slots
 from .arguments import Options, Tensors
 from .serving import decode
@@ -92,8 +93,10 @@ def _with_defaults(
             raise ValueError(f"{op}: {name} must have shape {symbols} = {list(shape)}, got {list(gate.shape)}")
     if gk is None:
         decay = v.new_zeros(()).expand(v.shape[:3]) if g is None else g
+    elif g is None or not may_copy(gk, 2):
+        decay = gk
     else:
-        decay = gk if g is None else gk.float() + g.unsqueeze(-1)
+        decay = gk.float() + g.unsqueeze(-1) if may_copy(g) else g
     return decay, v.new_ones(()).expand(v.shape[:3]) if beta is None else beta
 
 

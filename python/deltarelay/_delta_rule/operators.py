@@ -9,31 +9,28 @@ from torch import Tensor
 
 from .. import _native
 from .._arguments import on_host
-from .._gradients import refuse_second_derivative, zeros_if_none
+from .._failures import as_operator
+from .._saved import fake_saved
 from .._schemas import grouped
 from .._slots import NO_SLOTS
-from .._tracing import define, define_gradients, fake_like, fake_saved, without_none
+from .._split import ALONE, Split, define_split
+from .._tracing import define, fake_like, without_none
 from .arguments import DIFFERENTIABLE_COUNT, STRUCTS, Options, Tensors
+from .autograd import gradients, remember
 
 
-def _fake_state(tensors: Tensors, columns: int, v_first: bool = False) -> Tensor:
-    documents = tensors.k.shape[0] if tensors.cu_seqlens is None else tensors.cu_seqlens.shape[0] - 1
+def _fake_state(tensors: Tensors, columns: int, v_first: bool = False, split: Split = ALONE) -> Tensor:
+    documents = split.state_rows(tensors.k, tensors.cu_seqlens)
     matrix = (columns, tensors.k.shape[3]) if v_first else (tensors.k.shape[3], columns)
     return tensors.k.new_empty((documents, tensors.beta.shape[2], *matrix), dtype=torch.float32)
 
 
-def _forward(
-    tensors: Tensors, options: Options, output_final_state: bool, save: bool, size: int | None
-) -> tuple[Tensor, ...]:
-    return without_none(_native.forward(tensors, options, None, output_final_state, save, size), tensors.k)
-
-
 def _fake_forward(
-    tensors: Tensors, options: Options, output_final_state: bool, save: bool, size: int | None
+    tensors: Tensors, options: Options, split: Split, with_state: bool, save: bool, size: int | None
 ) -> tuple[Tensor, ...]:
     assert tensors.v is not None
-    final_state = _fake_state(tensors, tensors.v.shape[3], options.state_v_first) if output_final_state else None
-    saved = fake_saved(tensors.k, size) if save else None
+    saved = fake_saved(_native.saved_bytes, tensors, options, split, size) if save else None
+    final_state = _fake_state(tensors, tensors.v.shape[3], options.state_v_first, split) if with_state else None
     return without_none((fake_like(tensors.v), final_state, saved), tensors.k)
 
 
@@ -42,36 +39,17 @@ def _decode(tensors: Tensors, options: Options, output_final_state: bool) -> tup
 
 
 def _fake_decode(tensors: Tensors, options: Options, output_final_state: bool) -> tuple[Tensor, ...]:
-    return _fake_forward(tensors, options, output_final_state, save=False, size=None)[:2]
+    return _fake_forward(tensors, options, ALONE, output_final_state, save=False, size=None)[:2]
 
 
-def _backward(
-    tensors: Tensors, options: Options, saved: Tensor, grad_output: Tensor, grad_final_state: Tensor | None
-) -> tuple[Tensor, ...]:
-    return without_none(_native.backward(tensors, options, None, saved, grad_output, grad_final_state, True), tensors.k)
-
-
-def _fake_backward(tensors: Tensors, options: Options, *_: Any) -> tuple[Tensor, ...]:
-    return without_none(tuple(fake_like(tensor) for tensor in tensors[:DIFFERENTIABLE_COUNT]), tensors.k)
+def _fake_backward(tensors: Tensors, *others: Any) -> tuple[Tensor, ...]:
+    models = tensors if others[-1] else tensors._replace(initial_state=None)
+    return without_none(tuple(map(fake_like, models[:DIFFERENTIABLE_COUNT])), tensors.k)
 
 
 def _save_for_gradients(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    tensors, ctx.options, ctx.output_final_state, *_ = grouped(STRUCTS, inputs)
-    ctx.save_for_backward(*tensors, output[2])
-    ctx.set_materialize_grads(False)
-
-
-def _gradients(ctx: Any, grad_output: Tensor | None, grad_final_state: Tensor | None, _: Any) -> tuple[Any, ...]:
-    refuse_second_derivative()
-    tensors, saved = grouped([Tensors], ctx.saved_tensors)
-    gradients = torch.ops.deltarelay.delta_rule_backward(
-        *tensors,
-        *ctx.options,
-        saved,
-        zeros_if_none(grad_output, tensors.v),
-        grad_final_state if ctx.output_final_state else None,
-    )
-    return tuple(gradients[index] if needed else None for index, needed in enumerate(ctx.needs_input_grad))
+    tensors, options, split, with_state, *_ = grouped((*STRUCTS, Split), inputs)
+    remember(ctx, tensors, options, split, with_state, output)
 
 
 def _fake_state_summary(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor]:
@@ -91,21 +69,34 @@ def transitions_with_offsets(tensors: Tensors, options: Options, chunk_size: int
 
 def _fake_transitions(tensors: Tensors, options: Options, chunk_size: int) -> tuple[Tensor, Tensor]:
     documents, *matrices = _fake_state(tensors, tensors.k.shape[3]).shape
-    slots = torch.library.get_ctx().new_dynamic_size()
+    slots: int | torch.SymInt
+    if tensors.cu_seqlens is None:
+        slots = documents * (1 + (tensors.k.shape[1] + chunk_size - 1) // chunk_size)
+    elif tensors.k.is_meta:
+        raise ValueError("chunk_transitions: cu_seqlens must be None on meta, as its values size the result, got one")
+    else:
+        slots = torch.library.get_ctx().new_dynamic_size()
     new_empty = tensors.k.new_empty
     return new_empty((slots, *matrices), dtype=torch.float32), new_empty(documents + 1, dtype=torch.int64)
 
 
-define("delta_rule", STRUCTS, "bool output_final_state, bool save, SymInt? saved_size", 3, _forward, _fake_forward)
-define(
+define_split(
+    "delta_rule",
+    STRUCTS,
+    "bool output_final_state, bool save, SymInt? saved_size",
+    3,
+    as_operator(_native.forward),
+    _fake_forward,
+    (_save_for_gradients, gradients),
+)
+define_split(
     "delta_rule_backward",
     STRUCTS,
-    "Tensor saved, Tensor grad_output, Tensor? grad_final_state",
+    "Tensor saved, Tensor grad_output, Tensor? grad_final_state, bool with_initial_state",
     DIFFERENTIABLE_COUNT,
-    _backward,
+    as_operator(_native.backward),
     _fake_backward,
 )
-define_gradients("delta_rule", _save_for_gradients, _gradients)
 define("delta_rule_decode", STRUCTS, "bool output_final_state", 2, _decode, _fake_decode)
 define("state_summary", STRUCTS, "", 2, _native.state_summary, _fake_state_summary)
 define(

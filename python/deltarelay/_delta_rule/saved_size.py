@@ -14,11 +14,11 @@ from .. import _native
 from .arguments import Options, Tensors
 
 
-def saved_size(tensors: Tensors, options: Options) -> int | None:
-    """None where the tensors are bad, which the call itself then says."""
+def saved_size(tensors: Tensors, options: Options) -> int:
+    """0 where the tensors are bad, which the call itself then says."""
     k, v = tensors.k, tensors.v
     if v is None or k.dim() != 4 or v.dim() != 4:
-        return None
+        return 0
     sizes = tuple(int(guard_scalar(size)) for size in (*k.shape[2:], *v.shape[2:]))
     per_token, fixed = _bound(options.kda, k.device, k.dtype, sizes)
     size: int = per_token * k.shape[0] * k.shape[1] + fixed

@@ -9,7 +9,7 @@ from .. import _native
 from .._arguments import Results
 from .._gradients import wants_gradient
 from .._slots import NO_SLOTS, Slots, call_in_place, register_in_place
-from .._tracing import is_tracing
+from .._tracing import is_traced
 from .arguments import STRUCTS, Options, Tensors
 from .autograd import delta_rule
 from .values import refuse_bad_values
@@ -36,8 +36,8 @@ def decode(
         output = call_in_place(op, "delta_rule_decode_in_place", _decode_in_place, tensors, options, slots)
         return output, tensors.initial_state if output_final_state else None
     if wants_gradient(tensors):
-        return delta_rule(tensors, options, None, output_final_state)
-    if is_tracing():
+        return delta_rule(op, tensors, options, None, output_final_state)
+    if is_traced(op, tensors.k, tensors):
         output, final_state = torch.ops.deltarelay.delta_rule_decode(*tensors, *options, bool(output_final_state))
         return output, final_state if output_final_state else None
     return _native.decode(tensors, options, NO_SLOTS, output_final_state)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import _native
 from .._autocast import autocast
-from .._tracing import is_tracing
+from .._tracing import is_traced
 from .arguments import Options, Tensors
 from .operators import transitions_with_offsets
 from .values import refuse_bad_values
@@ -37,7 +37,7 @@ def state_summary(
     options = Options(kda=_is_kda(g), allow_fade=allow_fade)
     if check_values:
         refuse_bad_values("state_summary", tensors, options)
-    if is_tracing():
+    if is_traced("state_summary", k, tensors):
         state, transition = torch.ops.deltarelay.state_summary(*tensors, *options)
         return state, transition
     return _native.state_summary(tensors, options)
@@ -62,7 +62,7 @@ def state_gradient_summary(
     options = Options(kda=_is_kda(g), scale=scale, allow_fade=allow_fade)
     if check_values:
         refuse_bad_values("state_gradient_summary", tensors, options)
-    if is_tracing():
+    if is_traced("state_gradient_summary", k, (*tensors, grad_output)):
         gradient: Tensor = torch.ops.deltarelay.state_gradient_summary(*tensors, *options, grad_output)
         return gradient
     return _native.state_gradient_summary(tensors, options, grad_output)
@@ -89,7 +89,7 @@ def chunk_transitions(
     options = Options(kda=_is_kda(g), allow_fade=False)
     if check_values:
         refuse_bad_values("chunk_transitions", tensors, options)
-    if is_tracing():
+    if is_traced("chunk_transitions", k, tensors):
         transitions, offsets = torch.ops.deltarelay.chunk_transitions(*tensors, *options, chunk_size)
         return transitions, offsets
     return transitions_with_offsets(tensors, options, chunk_size)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from .. import _native
 from .._context import Context, call_under
 from .._slots import Slots, refuse_context
+from . import operators  # noqa: F401 (it defines them)
 from .arguments import Options, Tensors
 from .autograd import delta_rule
 from .serving import prefill
@@ -166,23 +166,22 @@ def chunk_kda(
     return call_under("chunk_kda", cp_context, _call, tensors, options, slots, output_final_state, check_values)
 
 
-def _refuse_intermediate_states(_: _native.Context | None, given: object) -> None:
+def _refuse_intermediate_states(_: Context | None, given: object) -> None:
     raise ValueError(f"chunk_kda: return_intermediate_states must be False, got {given!r}")
 
 
 def _call(
-    context: _native.Context | None,
+    context: Context | None,
     tensors: Tensors,
     options: Options,
     slots: Slots,
     output_final_state: bool,
     check_values: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    op = "chunk_kda" if options.kda else "chunk_gated_delta_rule"
-    tensors = tensors.autocast()
+    op, tensors = options.op(), tensors.autocast()
     if check_values:
         refuse_bad_values(op, tensors, options, context)
     if slots.any_given():
         refuse_context(op, context)
         return prefill(op, tensors, options, slots, output_final_state)
-    return delta_rule(tensors, options, context, output_final_state)
+    return delta_rule(op, tensors, options, context, output_final_state)

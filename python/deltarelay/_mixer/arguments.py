@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+OP = "delta_mixer"
 Results = tuple[Tensor, Tensor | None, Tensor | None]  # The output, and the two final states.
 
 

@@ -10,11 +10,11 @@ from .. import _native
 from .arguments import Options, Tensors
 
 
-def saved_size(tensors: Tensors, options: Options) -> int | None:
-    """None where the tensors are bad, which the call itself then says."""
+def saved_size(tensors: Tensors, options: Options) -> int:
+    """0 where the tensors are bad, which the call itself then says."""
     qkv = tensors.qkv
     if qkv.dim() != 3 or tensors.gate.dim() != 4:
-        return None
+        return 0
     shapes = tuple(tuple(int(guard_scalar(size)) for size in x.shape[2:]) for x in tensors[:4])
     key_heads = None if options.key_heads is None else int(guard_scalar(options.key_heads))
     per_token, fixed = _bound(qkv.device, qkv.dtype, shapes, key_heads, options.recompute)

@@ -1,22 +1,15 @@
-"""The mixer's signature, and its way through autograd."""
+"""The mixer's signature."""
 
 from __future__ import annotations
 
-from typing import Any
-
-import torch
 from torch import Tensor
 
-from .. import _native
 from .._autocast import autocast, is_autocasting
-from .._context import Context, call_under, together
-from .._gradients import refuse_second_derivative, wants_gradient, zeros_if_none
+from .._context import Context, call_under
 from .._norm import is_silu
-from .._tracing import is_tracing
 from . import operators  # noqa: F401 (it defines them)
-from .arguments import Options, Results, Tensors
-
-_OP = "delta_mixer"
+from .arguments import OP, Options, Results, Tensors
+from .autograd import mixer
 
 
 def delta_mixer(
@@ -86,50 +79,11 @@ def delta_mixer(
         allow_fade=allow_fade,
         eps=eps,
     )
-    return call_under(_OP, cp_context, _call, tensors, options, activation, output_final_state)
+    return call_under(OP, cp_context, _call, tensors, options, activation, output_final_state)
 
 
-def _call(
-    context: _native.Context | None, tensors: Tensors, options: Options, activation: str, with_states: bool
-) -> Results:
-    options = options._replace(silu=is_silu(_OP, activation))
+def _call(context: Context | None, tensors: Tensors, options: Options, activation: str, with_states: bool) -> Results:
+    options = options._replace(silu=is_silu(OP, activation))
     if is_autocasting():
         tensors = tensors._replace(qkv=autocast(tensors.qkv), gate=autocast(tensors.gate))
-    save = wants_gradient(tensors)
-    if context is None and is_tracing():
-        size = None
-        if save and torch.compiler.is_compiling():
-            from .saved_size import saved_size  # It imports the compiler, which takes seconds.
-
-            size = saved_size(tensors, options)
-        output, state, conv_state, _ = torch.ops.deltarelay.mixer(*tensors, *options, bool(with_states), save, size)
-        return (output, state, conv_state) if with_states else (output, None, None)
-    if save:
-        results: Results = Mixer.apply(*tensors, options, context, with_states)
-        return results
-    return _native.mixer_forward(tensors, options, context, with_states, False)[:3]
-
-
-class Mixer(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Results:
-        tensors = Tensors._make(arguments[:-3])
-        ctx.options, ctx.context, with_states = arguments[-3:]
-        output, state, conv_state, saved = _native.mixer_forward(tensors, ctx.options, ctx.context, with_states, True)
-        ctx.save_for_backward(*tensors, saved)
-        # Where heads are split, states travel, so every rank needs their gradients whatever its own loss used.
-        ctx.set_materialize_grads(ctx.context is not None and ctx.context.splits_heads)
-        return output, state, conv_state
-
-    @staticmethod
-    def backward(ctx: Any, grad_output: Tensor | None, *grad_states: Tensor | None) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative()
-        *inputs, saved = ctx.saved_tensors
-        tensors = Tensors._make(inputs)
-
-        def run(context: _native.Context | None) -> tuple[Tensor | None, ...]:
-            incoming = zeros_if_none(grad_output, tensors.gate)
-            return _native.mixer_backward(tensors, ctx.options, context, saved, incoming, *grad_states)
-
-        gradients = together(ctx.context, run)
-        return gradients + (None,) * (len(ctx.needs_input_grad) - len(gradients))
+    return mixer(tensors, options, context, with_states)
