@@ -12,7 +12,7 @@
 
 #include "bindings.h"
 #include "ops/comparison.h"
-#include "torch_bridge.h"
+#include "results.h"
 
 namespace deltarelay::python {
 namespace {
@@ -115,18 +115,16 @@ nb::object gather(const Context& context, nb::handle local, int dim) {
   Gather call{.context = &context, .local = view_of(local, "gather", "local"), .dim = dim};
   TensorView whole = call.local;
   if (dim >= 0 && dim < whole.dims) whole.shape[dim] = context.tokens();
-  const Allocator allocator(local);
-  nb::object result = allocator.like(whole, call.whole);
-  Invocation(call.local.device)(call, allocator);
-  return result;
+  Results results(nb::borrow(local), call.local);
+  results.like(whole, call.whole);
+  return results.run(call)[0];
 }
 
 nb::object share_states(const Context& context, nb::handle final_state) {
   ShareStates call{.context = &context, .final_state = view_of(final_state, "share_states", "final_state")};
-  const Allocator allocator(final_state);
-  nb::object result = allocator.like(call.final_state, call.shared);
-  Invocation(call.final_state.device)(call, allocator);
-  return result;
+  Results results(nb::borrow(final_state), call.final_state);
+  results.like(call.final_state, call.shared);
+  return results.run(call)[0];
 }
 
 }  // namespace

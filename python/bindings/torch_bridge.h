@@ -68,11 +68,6 @@ class Invocation {
     run(call, execution_);
   }
 
-  template <class Call>
-  void operator()(const Call& call, const Allocator& allocator) {
-    launch(call, measure(call), allocator);
-  }
-
   /// A uint8 tensor over a message, which lies in the running call's workspace or on the host.
   static nb::object tensor_over(const TensorView& bytes);
 
