@@ -102,6 +102,10 @@ def _checked_dim(op: str, name: str, tensor: Tensor, dim: int) -> int:
 
 def context_over(communicator: _native.Communicator, cu_seqlens: Tensor, **options: Any) -> Context:
     """A context over any communicator."""
+    return untraced(_build, communicator, cu_seqlens, options)
+
+
+def _build(communicator: _native.Communicator, cu_seqlens: Tensor, options: dict[str, Any]) -> Context:
     with _disable_current_modes():
         return Context(_native.Context(on_host(cu_seqlens), communicator, options), len(cu_seqlens) - 1)
 

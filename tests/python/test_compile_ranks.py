@@ -78,8 +78,10 @@ def test_inductor_keeps_every_call_in_order_on_a_rank_without_tokens(device):
         return narrow.sin(), first * again
 
     _, context = on_contexts(2, [0, 12], lambda each: each, shard_sizes=[12, 0])  # It has nothing to send.
+    x, weight = make_inputs(device, tokens=0)
+    compiled = torch.compile(function, fullgraph=True, options={"cpp.vec_isa_ok": False})  # It has no loop to compile.
     with mock.patch.object(_failures, "collective", wraps=_failures.collective) as calls:
-        step(torch.compile(function, fullgraph=True), context, *make_inputs(device, tokens=0))
+        step(lambda context, x: compiled(context, x, weight), context, x)
     assert [call.args[2].x.shape[2] for call in calls.call_args_list] == [1, 24, 24, 3, 3, 24, 24]
 
 

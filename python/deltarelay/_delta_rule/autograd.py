@@ -48,6 +48,7 @@ def gradients(ctx: Any, grad_output: Tensor | None, *grad_states: Tensor | None)
         refuse_second_derivative()
         *inputs, saved = ctx.saved_tensors
         tensors = Tensors._make(inputs)
+        assert tensors.v is not None
         incoming = zeros_if_none(grad_output, tensors.v), *state_gradients(ctx, grad_states[:1], tensors.v)
         others = saved, *incoming, ctx.needs_input_grad[INITIAL_STATE] or ctx.states_travel
         if is_traced(ctx.options.op(), incoming[0], incoming):
