@@ -45,6 +45,7 @@ struct Range {
   std::int64_t end = 0;
 
   [[nodiscard]] std::int64_t size() const { return end - begin; }
+  friend bool operator==(const Range&, const Range&) = default;
 };
 
 /// How packed documents are split over ranks. It never changes, and serves every layer of a step.

@@ -12,6 +12,7 @@
 
 #include "bindings.h"
 #include "ops/comparison.h"
+#include "ops/context.h"
 #include "results.h"
 
 namespace deltarelay::python {
@@ -146,6 +147,7 @@ void bind_context(nb::module_& module) {
       .def_prop_ro("copied_tokens", &Context::copied_tokens)
       .def_prop_ro("method", [](const Context& context) { return context.options().method; })
       .def_prop_ro("splits_heads", [](const Context& context) { return context.options().ulysses_degree > 1; })
+      .def_prop_ro("differs_from_zigzag_row", &differs_from_zigzag_row)
       .def_prop_ro("compared_calls", &compared_calls)
       .def("refuse_call", &Context::refuse_call, nb::call_guard<nb::gil_scoped_release>())
       .def("gather", &gather, "local"_a.none(), "dim"_a)

@@ -124,6 +124,7 @@ def build_cp_context(
     num_decodes: int = 0,
     attention_method: str = "auto",
     check_calls: bool | None = None,
+    watch_calls: bool = True,
 ) -> Context:
     """Splits packed documents over a group. Every rank calls this with the same arguments, or all of them raise.
 
@@ -138,6 +139,7 @@ def build_cp_context(
         ulysses_degree: groups of this many ranks trade tokens for heads, and the methods run across the groups.
         layout: "contiguous" gives each rank one range of tokens. "per_document" cuts every document into one part for
             each of the P ranks. "zigzag" cuts it into 2P, and gives rank r the parts r and 2P - 1 - r.
+            "zigzag_row" cuts the whole row in that way.
         shard_sizes: for "contiguous", the tokens of each rank; by default as even as possible. Tokens past the last
             document are padding.
         num_decodes: for "per_document", leading documents that every rank holds whole. They count once, on rank 0.
@@ -145,6 +147,8 @@ def build_cp_context(
             "ring" one shard's worth at a time. "auto" takes the ring where gathering would need much memory.
         check_calls: the ranks compare each call first, so that bad input or a lack of memory on one raises on all. The
             host waits for that, so by default it is on only for a Gloo group, where the host waits anyway.
+        watch_calls: without `check_calls`, the device compares each call, and the host does not wait. Where ranks
+            differ, the call's results are NaN and a later call raises.
     """
     gpu = cu_seqlens.device if isinstance(cu_seqlens, Tensor) and cu_seqlens.is_cuda else None
     transport = DistributedTransport(group, gpu)
@@ -159,4 +163,5 @@ def build_cp_context(
         num_decodes=num_decodes,
         attention_method=attention_method,
         check_calls=not transport.reaches_gpus if check_calls is None else check_calls,
+        watch_calls=watch_calls,
     )

@@ -32,6 +32,7 @@ def collective(split: Split, native: Callable[..., Result], tensors: Any, option
     owner = split.owner()
     compared_calls = owner.native.compared_calls
     try:
+        owner.warn_of_another_cut()
         return native(tensors, options, owner.native, *others)
     except Exception:
         if owner.native.compared_calls == compared_calls:

@@ -35,6 +35,7 @@ class Context:
     copied_tokens: int
     method: str
     splits_heads: bool
+    differs_from_zigzag_row: bool
     compared_calls: int
     def __init__(self, cu_seqlens: Tensor, communicator: Communicator, options: dict[str, Any]) -> None: ...
     def refuse_call(self) -> None: ...

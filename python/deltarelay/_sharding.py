@@ -34,6 +34,7 @@ def _shard(tokens: Tokens, split: Split, once: bool, copy: bool = False) -> Tens
     (x, dim, _), owner = tokens, split.owner()
     with_memory(x, "shard", "x")
     _check_length(tokens, owner)
+    owner.may_be_cut_otherwise = False
     copied = owner.native.copied_tokens if once else 0
     if len(owner.ranges) > 1 or copied > 0:
         positions = _positions(owner, x.device)

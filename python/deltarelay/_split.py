@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import warnings
 from collections.abc import Callable
 from functools import cached_property
 from itertools import count
@@ -29,6 +30,16 @@ class Owner(bytearray):
         self.native, self.id, self.ranges = native, next(_IDS), native.shard
         super().__init__(self.id.to_bytes(8, sys.byteorder))
         _OWNERS[self.id] = self
+        self.may_be_cut_otherwise = native.differs_from_zigzag_row  # Until `shard` is called.
+
+    def warn_of_another_cut(self) -> None:
+        if self.may_be_cut_otherwise:
+            self.may_be_cut_otherwise = False
+            warnings.warn(
+                "deltarelay: layout 'zigzag' cuts each document, and these tokens did not come from the context's "
+                "shard. If you cut the whole row into 2P parts, as FLA does, pass layout='zigzag_row'",
+                stacklevel=1,  # From one place, Python shows it once for all contexts.
+            )
 
     @cached_property
     def positions(self) -> Tensor:

@@ -1,4 +1,7 @@
-#include "deltarelay/context.h"
+#include "ops/context.h"
+
+#include <algorithm>
+#include <array>
 
 #include "parallel/agreement.h"
 #include "parallel/context_state.h"
@@ -53,6 +56,14 @@ std::int64_t Context::copied_tokens() const { return state_->row().shard().copie
 void Context::refuse_call() const {
   if (options_.check_calls) return parallel::refuse(*state_->row().communicator);
   ++state_->skipped_calls;
+}
+
+bool differs_from_zigzag_row(const Context& context) {
+  if (context.options().layout != "zigzag") return false;
+  const std::vector<parallel::Shard>& shards = parallel::ContextState::of(context).row().layout.shards;
+  const parallel::Layout row =
+      parallel::zigzag_row_layout(std::array{std::int64_t{0}, context.tokens()}, static_cast<int>(shards.size()));
+  return !std::ranges::equal(shards, row.shards, {}, &parallel::Shard::ranges, &parallel::Shard::ranges);
 }
 
 }  // namespace deltarelay

@@ -36,8 +36,7 @@ void agree(const Checker& check, Communicator& communicator, const Terms& terms)
 void refuse(Communicator& communicator);
 
 /// The same all-gather and comparison as steps on the device, for which the host does not wait. Returns
-/// `SpoilParams::differ`. An all-gather, unlike a header on each message, also reaches the ranks that only send, and is
-/// complete before messages of different sizes can stall.
+/// `SpoilParams::differ`.
 TensorView agree_later(const Checker& check, Communicator& communicator, const Terms& terms, Launcher& launcher);
 
 /// Throws RuntimeError, once, if such a comparison has by now found a difference for this rank, in any context.

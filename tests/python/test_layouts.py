@@ -1,5 +1,6 @@
 """Layouts that cut every document, dense batches, split heads and prefill."""
 
+import warnings
 from dataclasses import replace
 
 import pytest
@@ -66,6 +67,21 @@ def test_zigzag_row_takes_a_row_that_was_cut_whole(device):
         return context.gather(causal_conv1d(x, torch.ones(1, 4, device=device), cp_context=context)[0])
 
     assert on_threads(2, work)[0].flatten().tolist() == [1, 3, 6, 10, 5, 11, 18, 26]
+
+
+@pytest.mark.parametrize(
+    ("boundaries", "sharded", "count"), [([0, 4, 8], False, 2), ([0, 4, 8], True, 0), ([0, 8], False, 0)]
+)
+def test_zigzag_warns_once_of_tokens_that_may_have_been_cut_as_a_row(recwarn, boundaries, sharded, count):
+    def work(communicator):
+        context = context_over(communicator, torch.tensor(boundaries), layout="zigzag")
+        x = context.shard(torch.ones(1, 8, 1)) if sharded else torch.ones(1, 4, 1)
+        for _ in range(3):
+            causal_conv1d(x, torch.ones(1, 4), cp_context=context)
+
+    warnings.simplefilter("always")
+    on_threads(2, work)
+    assert sum("layout='zigzag_row'" in str(each.message) for each in recwarn) == count  # One for each rank.
 
 
 @pytest.mark.parametrize("states", [False, True])

@@ -10,7 +10,7 @@ import deltarelay
 FUNCTIONS = """
 build_cp_context(cu_seqlens, group, conv1d_kernel_size=None, cu_seqlens_cpu=None, *, method='auto',
     allgather_group_size=1, ulysses_degree=1, layout='contiguous', shard_sizes=None, num_decodes=0,
-    attention_method='auto', check_calls=None)
+    attention_method='auto', check_calls=None, watch_calls=True)
 causal_conv1d(x, weight, bias=None, residual=None, initial_state=None, output_final_state=False, activation=None,
     backend=None, cu_seqlens=None, cu_seqlens_cpu=None, chunk_indices=None, cp_context=None, *,
     batch_invariant=False, state_indices=None, has_initial_state=None, checkpoint_indices=None,
