@@ -77,7 +77,7 @@ def test_inductor_keeps_every_call_in_order_on_a_rank_without_tokens(device):
         first, again, narrow = (convolve(context, x[..., :size], weight[:size])[0] for size in (24, 24, 3))
         return narrow.sin(), first * again
 
-    _, context = on_contexts(2, [0, 12], lambda each: each, shard_sizes=[12, 0])  # It has nothing to send.
+    _, context = on_contexts(2, [0, 12], lambda each: each, shard_sizes=[12, 0], watch_calls=False)  # It sends nothing.
     x, weight = make_inputs(device, tokens=0)
     compiled = torch.compile(function, fullgraph=True, options={"cpp.vec_isa_ok": False})  # It has no loop to compile.
     with mock.patch.object(_failures, "collective", wraps=_failures.collective) as calls:
