@@ -35,7 +35,7 @@ class NcclCommunicator final : public Communicator {
     check(ncclCommUserRank(group, &rank_));
     check(ncclCommCount(group, &size_));
     check(ncclCommCuDevice(group, &device));
-    watchdog_ = std::make_shared<detail::NcclWatchdog>(group, device, options.timeout);
+    watchdog_ = detail::NcclWatchdog::of(group, device, options.timeout);
   }
 
   /// Whether the timeout has passed. NCCL has then freed the group, so do not destroy it.
@@ -108,11 +108,10 @@ class NcclCommunicator final : public Communicator {
   /// `enqueue` puts a transfer on the stream, and returns NCCL's status.
   template <class Enqueue>
   void watched(cudaStream_t queue, Enqueue enqueue) {
-    throw_if_aborted();
     cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
     check(cudaStreamIsCapturing(queue, &capture));
     const Event event = capture == cudaStreamCaptureStatusNone ? make_event() : nullptr;
-    watchdog_->begin();
+    if (!watchdog_->begin()) return throw_if_aborted();
     const ncclResult_t status = enqueue();
     const cudaError_t recorded = event == nullptr ? cudaSuccess : cudaEventRecord(event.get(), queue);
     watchdog_->end(event);

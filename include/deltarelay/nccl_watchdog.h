@@ -8,6 +8,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <deque>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -33,12 +34,26 @@ class NcclWatchdog {
     thread_.join();
   }
 
+  /// A group has one watchdog, since it can be aborted only once. A new group may have the address of an aborted one.
+  static std::shared_ptr<NcclWatchdog> of(ncclComm_t group, int device, std::chrono::milliseconds timeout) {
+    static std::mutex mutex;
+    static std::map<ncclComm_t, std::weak_ptr<NcclWatchdog>> all;
+    const std::lock_guard lock(mutex);
+    std::shared_ptr<NcclWatchdog> watchdog = all[group].lock();
+    if (watchdog == nullptr || watchdog->aborted()) {
+      all[group] = watchdog = std::make_shared<NcclWatchdog>(group, device, timeout);
+    }
+    return watchdog;
+  }
+
   [[nodiscard]] bool aborted() const { return aborted_; }
 
-  /// The host is about to start a transfer, which makes it wait if the ranks have yet to connect.
-  void begin() {
+  /// The host is about to start a transfer, which makes it wait if the ranks have yet to connect. False if it
+  /// must not.
+  [[nodiscard]] bool begin() {
     const std::lock_guard lock(mutex_);
-    transfers_.emplace_back();
+    if (!aborted_) transfers_.emplace_back();
+    return !aborted_;
   }
 
   /// That transfer is over once the event has happened, or now if there is none.

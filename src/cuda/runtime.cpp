@@ -164,6 +164,11 @@ void fill_zero(void* destination, std::size_t bytes, void* stream) {
   if (bytes != 0) check(cudaMemsetAsync(destination, 0, bytes, static_cast<cudaStream_t>(stream)), "clear memory");
 }
 
+void set_constant(void* destination, const int& source, void* stream) {
+  check(cudaMemcpyAsync(destination, &source, sizeof source, cudaMemcpyHostToDevice, static_cast<cudaStream_t>(stream)),
+        "set a constant");
+}
+
 void* mapped_for_kernels(void* memory, std::size_t bytes) {
   static std::mutex mutex;
   const std::lock_guard lock(mutex);

@@ -35,6 +35,8 @@ void launch_kernel(const void* kernel, const Grid& grid, const void* arguments, 
 void fill_zero(void* destination, std::size_t bytes, void* stream);
 /// Whole words of 4 bytes. `source` may be reused on return.
 void copy_from_host(void* destination, const void* source, std::size_t bytes, void* stream);
+/// Writes constant memory, which no kernel may. `source` lasts as long as the process, and never changes.
+void set_constant(void* destination, const int& source, void* stream);
 
 /// The address at which kernels reach host memory that is never freed.
 void* mapped_for_kernels(void* memory, std::size_t bytes);

@@ -40,7 +40,7 @@ Context::Context(const TensorView& cu_seqlens, const std::shared_ptr<Communicato
       {"ulysses_degree", options.ulysses_degree}, {"attention_method", fingerprint(options.attention_method)},
       {"check_calls", options.check_calls},       {"watch_calls", options.watch_calls}};
   parallel::agree<ValueError>(check, *communicator, terms);
-  // The host has now waited, so all ranks know of the same calls.
+  // After the all-gather: one that went through the GPU has waited for the earlier calls there.
   parallel::throw_earlier_difference(check, *communicator);
   state->fingerprint = fingerprint(terms);
   state_ = state;

@@ -29,8 +29,10 @@ def current_context():
 def green_context():
     context = torch.cuda.green_contexts.GreenContext.create(num_sms=64, device_id=0)
     context.set_context()
-    yield
-    context.pop_context()
+    try:
+        yield
+    finally:
+        context.pop_context()
 
 
 @pytest.mark.gpu

@@ -26,7 +26,7 @@ static inline void choose_arriving_lanes(void* stream) {
     const char* value = std::getenv("DELTARELAY_RACECHECK");
     return value != nullptr && std::string_view(value) == "1";
   }();
-  if (all) copy_from_host(address_of_arriving_lanes(), &kWarp, sizeof kWarp, stream);
+  if (all) set_constant(address_of_arriving_lanes(), kWarp, stream);
 }
 
 }  // namespace deltarelay::cuda

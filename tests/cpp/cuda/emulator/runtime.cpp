@@ -31,6 +31,8 @@ void copy_from_host(void* destination, const void* source, std::size_t bytes, vo
   if (bytes != 0) std::memcpy(destination, source, bytes);
 }
 
+void set_constant(void* destination, const int& source, void* /*stream*/) { *static_cast<int*>(destination) = source; }
+
 void* mapped_for_kernels(void* memory, std::size_t /*bytes*/) { return memory; }
 
 TensorMap make_tensor_map(const TiledTensor& tensor) {
