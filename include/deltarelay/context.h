@@ -66,8 +66,7 @@ class DELTARELAY_API Context {
   [[nodiscard]] const ContextOptions& options() const { return options_; }
 
   /// Takes the place of a call that has thrown ValueError or TypeError on this rank, or whose memory could not be had,
-  /// so that the others throw instead of waiting. Without `check_calls` it sends nothing, and only keeps this rank's
-  /// next call from passing for the one that it missed.
+  /// so that the others throw instead of waiting. It does nothing without `check_calls`.
   void refuse_call() const;
 
  private:

@@ -16,7 +16,8 @@
 namespace deltarelay {
 
 struct NcclOptions {
-  /// How long the oldest transfer may take, with the work before it on its stream.
+  /// How long the oldest transfer may take, with the work before it on its stream. Communicators over one group share
+  /// the timeout of the first.
   std::chrono::milliseconds timeout = std::chrono::minutes(10);
 };
 
@@ -24,8 +25,8 @@ struct NcclOptions {
 /// context is built, where `check_calls` is set, and where two ranks first connect.
 ///
 /// After the timeout, a thread of its own calls ncclCommAbort. The streams then go on, with undefined results, and
-/// every later transfer throws RuntimeError. So ask `aborted` before you keep a step's results. Replays of a graph have
-/// no timeout.
+/// every later transfer throws RuntimeError. So ask `aborted` before you keep a step's results. Keep the communicator
+/// until its transfers are over. Replays of a graph have no timeout.
 class NcclCommunicator final : public Communicator {
  public:
   /// `group` is a blocking NCCL communicator, which you own and keep alive. Its device must be current during calls.

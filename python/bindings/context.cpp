@@ -149,6 +149,7 @@ void bind_context(nb::module_& module) {
       .def_prop_ro("splits_heads", [](const Context& context) { return context.options().ulysses_degree > 1; })
       .def_prop_ro("differs_from_zigzag_row", &differs_from_zigzag_row)
       .def_prop_ro("compared_calls", &compared_calls)
+      .def("name_forward", &name_forward, "place"_a)
       .def("refuse_call", &Context::refuse_call, nb::call_guard<nb::gil_scoped_release>())
       .def("gather", &gather, "local"_a.none(), "dim"_a)
       .def("share_states", &share_states, "final_state"_a.none());

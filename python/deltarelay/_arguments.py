@@ -9,14 +9,20 @@ import torch
 from torch import Tensor
 
 from . import _native
-from ._memory import is_freed
+from ._memory import is_freed, wait_if_pending
 
 Results = tuple[Tensor, Tensor | None]  # The output and the final state.
 
 
 def may_copy(x: Tensor, token_dims: int = 0) -> bool:
-    """False where the compiled module is going to refuse x: it is freed, or its leading dimensions are too long."""
-    return torch.compiler.is_compiling() or not (is_freed(x) or math.prod(x.shape[:token_dims]) > _native.most_tokens)
+    """False where the compiled module is going to refuse x: it is freed, or its leading dimensions are too long.
+
+    Otherwise x is ready to be read.
+    """
+    if torch.compiler.is_compiling():
+        return True
+    wait_if_pending(x)
+    return not (is_freed(x) or math.prod(x.shape[:token_dims]) > _native.most_tokens)
 
 
 def on_host(cu_seqlens: Any) -> Any:

@@ -42,7 +42,9 @@ class Context:
 
     def shard(self, x: Tensor, dim: int = 1) -> Tensor:
         """This rank's part of a tensor that has every token along `dim`. It sends nothing."""
-        return _sharding.shard(_sharding.Tokens(x, _checked_dim("shard", "x", x, dim), self._count(1)), split_of(self))
+        if torch.compiler.is_dynamo_compiling() and _has_memory_budget():
+            return untraced(_shard, self, x, dim)
+        return _shard(self, x, dim)
 
     def gather(self, local: Tensor, dim: int = 1) -> Tensor:
         """Every rank's tokens, on every rank.
@@ -74,13 +76,24 @@ def call_under(op: str, context: Context | None, call: Callable[..., Result], *a
         return call(None, *arguments)
     if not isinstance(context, Context):
         raise TypeError(f"{op}: cp_context must come from deltarelay.build_cp_context, got {type(context).__name__}")
-    if torch.compiler.is_dynamo_compiling():
+    if torch.compiler.is_dynamo_compiling() and not _has_memory_budget():
         try:
             return call(context, *arguments)
         finally:
             pass  # No graph breaks within a `try`. So a call that would break it, as bad input does, runs eagerly.
     result: Result = untraced(together, context._owner, call, context, *arguments)
     return result
+
+
+def _has_memory_budget() -> bool:
+    """The compiler may then repeat any call, and each rank would choose for itself."""
+    budget: float = torch._functorch.config.activation_memory_budget
+    return budget < 1
+
+
+def _shard(context: Context, x: Tensor, dim: int) -> Tensor:
+    tokens = _sharding.Tokens(x, _checked_dim("shard", "x", x, dim), context._count(1))
+    return _sharding.shard(tokens, split_of(context))
 
 
 def _gather(context: Context, local: Tensor, dim: int) -> Tensor:

@@ -33,6 +33,8 @@ def collective(split: Split, native: Callable[..., Result], tensors: Any, option
     compared_calls = owner.native.compared_calls
     try:
         owner.warn_of_another_cut()
+        if split.forward_place is not None:
+            owner.native.name_forward(split.forward_place)
         return native(tensors, options, owner.native, *others)
     except Exception:
         if owner.native.compared_calls == compared_calls:

@@ -29,9 +29,14 @@ def with_memory(tensor: Tensor, op: str, name: str) -> Tensor:
             f"{op}: {name} must have memory of its own, got a {kind.__name__} whose storage is freed or was never"
             " allocated; under FSDP, make the call while the parameters are unsharded"
         )
-    if torch._C._distributed_c10d._get_work_registry_size() > 0:
-        torch.ops._c10d_functional.wait_tensor(tensor.detach())
+    wait_if_pending(tensor)
     return tensor
+
+
+def wait_if_pending(tensor: Tensor) -> None:
+    """For a plain tensor that a collective still writes. A wrapper waits by itself when PyTorch reads it."""
+    if torch._C._distributed_c10d._get_work_registry_size() > 0 and _has_address(tensor):
+        torch.ops._c10d_functional.wait_tensor(tensor.detach())
 
 
 def refuse_transformed(tensor: Tensor, op: str, name: str) -> None:

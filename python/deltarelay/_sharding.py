@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import SymInt, Tensor
 
+from ._arguments import may_copy
 from ._failures import collective
 from ._gradients import for_inputs, wants_gradient
 from ._memory import with_memory
@@ -26,13 +27,15 @@ def shard(tokens: Tokens, split: Split, once: bool = False) -> Tensor:
     """With `once`, the copies of rank 0's decodes are zero."""
     if split.handle is None and not needs_operator(tokens.x):
         return _shard(tokens, split, once)
+    is_traced("shard", tokens.x, tokens[:1])  # The operator would drop a tangent.
     local: Tensor = split.operator("shard")(*tokens, *split, once)
     return local
 
 
 def _shard(tokens: Tokens, split: Split, once: bool, copy: bool = False) -> Tensor:
     (x, dim, _), owner = tokens, split.owner()
-    with_memory(x, "shard", "x")
+    if not may_copy(x):
+        with_memory(x, "shard", "x")  # It raises.
     _check_length(tokens, owner)
     owner.may_be_cut_otherwise = False
     copied = owner.native.copied_tokens if once else 0

@@ -56,6 +56,7 @@ class Split(NamedTuple):
     context_id: int | None = None
     handle: Tensor | None = None
     documents: int | SymInt | None = None
+    forward_place: int | None = None  # In a backward: where its forward stood among the context's calls.
 
     def owner(self) -> Owner:
         context_id: Any = self.context_id if self.handle is None else self.handle.tolist()[0]
@@ -80,6 +81,8 @@ ALONE = Split()
 def keep(ctx: Any, split: Split) -> None:
     """Lets a backward find the context. A compiled graph saves the handle by itself."""
     ctx.split, ctx.owner = split, None if split.context_id is None else split.owner()
+    if ctx.owner is not None:
+        ctx.split = split._replace(forward_place=ctx.owner.native.compared_calls)
 
 
 def define_split(

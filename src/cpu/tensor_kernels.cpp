@@ -115,7 +115,7 @@ void CpuTensorKernels::run(const CompareParams& params, const Execution& /*execu
   differ = 0;
   for (int term = 0; params.terms[term] != nullptr; ++term) {
     for (std::int64_t rank = 1; rank < params.values.shape[0]; ++rank) {
-      if (values[rank * params.values.shape[1] + term] == values[term]) continue;
+      if (!terms_differ(values[rank * params.values.shape[1] + term], values[term])) continue;
       differ = 1;
       return report(*params.finding, params.op, params.terms[term], rank);
     }

@@ -81,7 +81,7 @@ __global__ void __launch_bounds__(kWarp) compare_kernel(const __grid_constant__ 
   const char* term = params.terms[lane_index()];
   int64_t other = 0;
   for (int64_t rank = term == nullptr ? 0 : params.values.shape[0] - 1; rank > 0; --rank) {
-    other = values[rank * params.values.shape[1]] == values[0] ? other : rank;
+    other = terms_differ(values[rank * params.values.shape[1]], values[0]) ? rank : other;
   }
   const uint32_t lanes = __ballot_sync(kAllLanes, other != 0);
   if (lane_index() == 0) *static_cast<int64_t*>(params.differ.data) = lanes == 0 ? 0 : 1;

@@ -12,6 +12,11 @@ namespace deltarelay {
 /// The most values that describe a call.
 inline constexpr int kMaxTerms = 31;
 
+/// A term that a rank does not know. It differs from nothing.
+inline constexpr std::int64_t kUnknownTerm = INT64_MIN;
+
+constexpr bool terms_differ(std::int64_t a, std::int64_t b) { return a != b && a != kUnknownTerm && b != kUnknownTerm; }
+
 /// Host memory that a kernel may write at any time. It holds a finding once no member is zero.
 struct Finding {
   const char* volatile op;

@@ -16,9 +16,12 @@ namespace deltarelay {
 using parallel::fingerprint;
 using parallel::Terms;
 
-/// How many calls the ranks have begun to compare. A failed call that has not raised this still has to be refused. The
-/// Python module calls this, so the library exports it; it is no part of the public API.
+// The Python module calls these two, so the library exports them. They are no part of the public API.
+
+/// How many calls the ranks have begun to compare. A failed call that has not raised this still has to be refused.
 DELTARELAY_API std::int64_t compared_calls(const Context& context);
+/// The next call is the backward of the forward after which `compared_calls` was `place`.
+DELTARELAY_API void name_forward(const Context& context, std::int64_t place);
 
 struct Signature {
   bool backward = false;

@@ -54,8 +54,10 @@ const std::vector<Range>& Context::shard() const { return state_->row().shard().
 std::int64_t Context::copied_tokens() const { return state_->row().shard().copied_tokens; }
 
 void Context::refuse_call() const {
-  if (options_.check_calls) return parallel::refuse(*state_->row().communicator);
-  ++state_->skipped_calls;
+  state_->next_forward = kUnknownTerm;
+  if (!options_.check_calls) return;
+  ++state_->compared_calls;
+  parallel::refuse(*state_->row().communicator);
 }
 
 bool differs_from_zigzag_row(const Context& context) {

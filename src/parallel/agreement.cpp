@@ -75,7 +75,7 @@ void agree(const Checker& check, Communicator& communicator, const Terms& terms)
   const Names names = names_of(terms);
   for (std::size_t index = 0; names[index] != nullptr; ++index) {
     for (std::size_t rank = 1; rank < all.size(); ++rank) {
-      if (all[rank][index] != all[0][index]) check.fail<Error>(names[index], kDiffers, rank);
+      if (terms_differ(all[rank][index], all[0][index])) check.fail<Error>(names[index], kDiffers, rank);
     }
   }
 }

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "deltarelay/context.h"
+#include "interface/findings.h"
 #include "parallel/placement.h"
 #include "plan/attention/attention_plan.h"
 
@@ -32,9 +33,10 @@ class ContextState {
   [[nodiscard]] const AttentionPlan& attention(const AttentionWindow& window) const;
   [[nodiscard]] int ulysses_degree() const { return strategy_.ulysses_degree; }
 
-  std::int64_t fingerprint = 0;                          ///< Of what it was built from.
-  mutable std::atomic<std::int64_t> compared_calls = 0;  ///< See ops/comparison.h.
-  mutable std::atomic<std::int64_t> skipped_calls = 0;   ///< Refused on this rank without telling the others.
+  std::int64_t fingerprint = 0;  ///< Of what it was built from.
+  // See ops/comparison.h.
+  mutable std::atomic<std::int64_t> compared_calls = 0;
+  mutable std::atomic<std::int64_t> next_forward = kUnknownTerm;
 
  private:
   Strategy strategy_;

@@ -85,6 +85,21 @@ def test_inductor_keeps_every_call_in_order_on_a_rank_without_tokens(device):
     assert [call.args[2].x.shape[2] for call in calls.call_args_list] == [1, 24, 24, 3, 3, 24, 24]
 
 
+@pytest.mark.parametrize("budget", [0.0, 0.5])
+def test_a_memory_budget_repeats_no_call(budget):
+    def function(context, x, weight):
+        return (convolve(context, context.shard(x).sin(), weight)[0].cos(),)
+
+    inputs = alone(), *make_inputs("cpu")
+    want = step(function, *inputs)
+    with (
+        torch._functorch.config.patch(activation_memory_budget=budget),
+        mock.patch.object(_native, "convolution_forward", wraps=_native.convolution_forward) as calls,
+    ):
+        assert_equal(step(torch.compile(function, backend="aot_eager"), *inputs), want)
+    assert calls.call_count == 1
+
+
 def test_a_context_lasts_until_the_backward_and_no_longer():
     x, weight = make_inputs("cpu")
     for function in (convolve, whole_graph(convolve)):

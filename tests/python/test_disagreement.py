@@ -1,9 +1,11 @@
 """Ranks that make different calls: all raise, and until then no result looks plausible."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import deltarelay
 from deltarelay._context import context_over
@@ -105,7 +107,7 @@ def test_watched_calls_give_nan_and_the_next_one_raises(device, op, change, name
 
 
 @pytest.mark.parametrize("op", [recurrence, convolution, attention, mixer])
-def test_backwards_in_different_orders_give_nan_and_the_next_context_raises(device, op):
+def test_backwards_of_different_contexts_give_nan_and_the_next_context_raises(device, op):
     def work(communicator):
         # They differ in an option that leaves the messages alone.
         contexts = [context_over(communicator, BOUNDARIES, attention_method=each) for each in ("auto", "allgather")]
@@ -124,15 +126,27 @@ def leaves_of(node):
     return [leaf for each, _ in node.next_functions if each is not None for leaf in leaves_of(each)]
 
 
-def test_a_call_does_not_pass_for_one_that_raised_on_its_rank(device):
+@pytest.mark.parametrize("op", [recurrence, convolution, attention, mixer])
+def test_backwards_under_one_context_must_come_in_one_order(device, op):
+    def work(communicator):
+        context = context_over(communicator, BOUNDARIES, check_calls=True)
+        losses = [op(device, context)[0].sum() for _ in range(2)]
+        with pytest.raises(RuntimeError, match=differs("the order of the backwards")):
+            losses[communicator.rank == 2].backward(retain_graph=True)
+        with FlopCounterMode(display=False) if communicator.rank == 1 else nullcontext():
+            losses[0].backward()
+
+    on_threads(3, work)
+
+
+def test_one_rank_may_repeat_a_watched_call_that_raised(device):
     def work(communicator):
         context = context_over(communicator, BOUNDARIES)
+        want = convolution(device, context)
         if communicator.rank == 2:
             with pytest.raises(ValueError, match="activation must be"):
                 convolution(device, context, activation="tanh")
-        assert convolution(device, context)[0].isnan().all()
-        with pytest.raises(RuntimeError, match=differs("the number of calls that raised")):
-            context_over(communicator, BOUNDARIES)
+        assert all(map(torch.equal, convolution(device, context), want))
 
     on_threads(3, work)
 

@@ -61,3 +61,12 @@ def test_a_tangent_of_an_incoming_gradient_is_refused(entry):
     output = function(x.requires_grad_())[0]
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="no forward mode"):
         output.backward(forward_ad.make_dual(output.detach(), output.detach()))
+
+
+def test_shard_keeps_a_tangent_or_refuses_it():
+    function, x = of_the_first("shard")
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, x)
+        assert torch.equal(*forward_ad.unpack_dual(function(dual)[0]))
+        with FlopCounterMode(display=False), pytest.raises(NotImplementedError, match="no forward mode"):
+            function(dual)

@@ -73,6 +73,23 @@ def test_a_collectives_result_is_waited_for(device, entry, wrap):
     assert_equal(got, results_and_gradients(entry, make_tensors(entry, device)))
 
 
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_autocast_waits_before_it_casts(device, entry):
+    with torch.autocast(device):
+        got = forward(entry, {name: pending(x) for name, x in make_tensors(entry, device).items()})
+        assert_equal(got, forward(entry, make_tensors(entry, device)))
+
+
+def test_shard_takes_what_indexing_takes():
+    tensors = make_tensors("shard")
+    name, x = next(iter(tensors.items()))
+    (want,) = forward("shard", tensors)
+    assert torch.equal(forward("shard", {name: Wrapper(x)})[0].inner, want)
+    assert torch.equal(torch.vmap(lambda x: forward("shard", {name: x})[0])(x[None])[0], want)
+    with pytest.raises(ValueError, match="whose storage is freed"):
+        forward("shard", {name: freed(x)})
+
+
 @pytest.mark.parametrize(
     ("spoil", "error", "message"),
     [
@@ -82,13 +99,13 @@ def test_a_collectives_result_is_waited_for(device, entry, wrap):
     ],
     ids=["wrapper", "wrapper with an offset", "freed"],
 )
-@pytest.mark.parametrize("entry", ENTRIES)
+@pytest.mark.parametrize("entry", [entry for entry in ENTRIES if entry != "shard"])
 def test_any_other_is_refused_by_name(device, entry, spoil, error, message):
     tensors = make_tensors(entry, device)
     for name, x in tensors.items():
         with pytest.raises(error, match=f"{name} must have memory of its own, got {message}"):
             forward(entry, tensors | {name: spoil(x)})
-    if entry in DIFFERENTIABLE and entry != "shard":
+    if entry in DIFFERENTIABLE and entry != "gather":  # Its backward is `shard`.
         with pytest.raises(error, match=f"must have memory of its own, got {message}"):
             results_and_gradients(entry, tensors, spoil)
 
@@ -120,7 +137,7 @@ def test_nothing_reads_a_freed_tensor_on_its_way_to_the_library(device):
             call()
 
 
-@pytest.mark.parametrize("entry", ENTRIES)
+@pytest.mark.parametrize("entry", [entry for entry in ENTRIES if entry != "shard"])
 def test_torch_func_is_refused(entry):
     tensors = make_tensors(entry)
     name, x = next(iter(tensors.items()))
