@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/delta_rule/addressing.h"
-#include "cpu/simd/functions.h"
+#include "cpu/delta_rule/gate_curve.h"
 
 namespace deltarelay::cpu::DELTARELAY_TARGET {
 
@@ -43,10 +43,11 @@ struct GateSums {
 /// One value head's way from g to the log decay. A chunk's gates are a [16, K] matrix for KDA and a line for GDN.
 class Gate {
  public:
-  Gate(const DeltaRuleProblem& problem, int head) : problem_(&problem), head_(head) {
-    if (problem.gate == GateActivation::none) return;
-    if (problem.a_log.present()) rate_ = __builtin_expf(load_line(parameter(problem.a_log, 1)).at[0]);
-    if (!problem.dt_bias.present()) return;
+  Gate(const DeltaRuleProblem& problem, int head)
+      : problem_(&problem),
+        head_(head),
+        curve_(problem, problem.a_log.present() ? load_line(parameter(problem.a_log, 1)).at[0] : 0) {
+    if (problem.gate == GateActivation::none || !problem.dt_bias.present()) return;
     Window bias = parameter(problem.dt_bias, problem.decay_channels());
     if (!problem.decay_per_channel) {
       bias.columns = kTile;
@@ -106,21 +107,14 @@ class Gate {
   DELTARELAY_INLINE void activate(float* line, int tile) const {
     if (problem_->gate == GateActivation::none) return;
     for_each_vector(1, [&](int /*tile*/, int column) {
-      const Vector x = load(line + column) + load(&bias_[tile].at[column]);
-      const bool bounded = problem_->gate == GateActivation::bounded;
-      store(line + column, bounded ? problem_->lower_bound * sigmoid(rate_ * x) : -rate_ * softplus(x));
+      store(line + column, curve_.log_decay(load(line + column) + load(&bias_[tile].at[column])));
     });
   }
 
   DELTARELAY_INLINE void differentiate(float* gradient, const float* raw, int tile, GateSums& sums) const {
     for_each_vector(1, [&](int /*tile*/, int column) {
       const Vector x = load(raw + column) + load(&bias_[tile].at[column]);
-      const Vector scaled = load(gradient + column) * rate_;
-      const bool bounded = problem_->gate == GateActivation::bounded;
-      const Vector weight = bounded ? scaled * problem_->lower_bound * sigmoid_slope(rate_ * x) : -scaled;
-      const Vector grad_x = bounded ? weight : weight * sigmoid(x);
-      // An infinite x has a weight of zero, and adds nothing.
-      const Vector grad_a_log = weight == 0.0F ? Vector{} : weight * (bounded ? x : softplus(x));
+      const auto [grad_x, grad_a_log] = curve_.backward(x, load(gradient + column));
       store(gradient + column, grad_x);
       store(&sums.bias[tile].at[column], load(&sums.bias[tile].at[column]) + grad_x);
       store(&sums.a_log.at[column], load(&sums.a_log.at[column]) + grad_a_log);
@@ -129,7 +123,7 @@ class Gate {
 
   const DeltaRuleProblem* problem_;
   int head_;
-  float rate_ = 1;
+  GateCurve curve_;
   Line bias_[kMaxTiles] = {};
 };
 

@@ -25,15 +25,23 @@ DELTARELAY_DEVICE float head_value(const HeadTensor& tensor, int head, int chann
   return load_float(tensor.data, tensor.dtype, head * tensor.head_stride + channel * tensor.channel_stride);
 }
 
-/// One head's gate. Its argument x is g + dt_bias.
+/// One head's gate. Its argument x is g + `bias`. docs/maths.md says how it saturates.
 class Gate {
  public:
   DELTARELAY_DEVICE Gate(const Problem& problem, int head)
-      : activation_(problem.gate),
-        rate_(problem.a_log.data == nullptr ? 1 : expf(head_value(problem.a_log, head))),
-        lower_bound_(problem.lower_bound) {}
+      : activation_(problem.gate), lower_bound_(problem.lower_bound) {
+    const float a_log = head_value(problem.a_log, head);
+    const float most = activation_ == GateActivation::bounded ? 87 : 64;
+    rate_ = expf(a_log > most ? most : a_log < -87 ? -87 : a_log);
+    if (activation_ == GateActivation::softplus) shift_ = fmaxf(a_log - most, 0);
+  }
 
   [[nodiscard]] DELTARELAY_DEVICE bool active() const { return activation_ != GateActivation::none; }
+
+  [[nodiscard]] DELTARELAY_DEVICE float bias(float dt_bias) const { return dt_bias + shift_; }
+  [[nodiscard]] DELTARELAY_DEVICE float bias(const Problem& problem, int head, int channel = 0) const {
+    return active() ? bias(head_value(problem.dt_bias, head, channel)) : 0;
+  }
 
   /// Replaces each x by the base-2 logarithm of its decay.
   template <int kCount>
@@ -57,23 +65,26 @@ class Gate {
     if (activation_ == GateActivation::softplus) {
       DELTARELAY_UNROLL
       for (int i = 0; i < kCount; ++i) {
-        const float scaled = -rate_ * gradient[i];
-        gradient[i] = scaled * sigmoid(x[i]);
-        x[i] = scaled * softplus(x[i]);
+        const float log_decay = -rate_ * softplus(x[i]);
+        const float kept = log_decay < -87 ? 0 : gradient[i];
+        gradient[i] = -rate_ * sigmoid(x[i]) * kept;
+        x[i] = fmaxf(log_decay, -87) * kept;
       }
     } else {
+      const float steepness = fabsf(lower_bound_ * rate_) > 0x1p100F ? 0 : lower_bound_ * rate_;
       DELTARELAY_UNROLL
       for (int i = 0; i < kCount; ++i) {
-        gradient[i] *= lower_bound_ * rate_ * sigmoid_slope(rate_ * x[i]);
-        x[i] *= gradient[i];
+        gradient[i] *= steepness * sigmoid_slope(rate_ * x[i]);
+        x[i] = gradient[i] == 0 ? 0 : x[i] * gradient[i];
       }
     }
   }
 
  private:
   GateActivation activation_;
-  float rate_;
   float lower_bound_;
+  float rate_;
+  float shift_ = 0;  ///< What the softplus gate's `rate_` leaves out of A_log.
 };
 
 DELTARELAY_DEVICE float activate_beta(const Problem& problem, float input) {

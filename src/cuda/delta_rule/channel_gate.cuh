@@ -15,7 +15,7 @@ class ChannelGate {
       : problem_(problem), gate_(problem, head), head_(head), channel_(first_channel + block_row(0)) {
     DELTARELAY_UNROLL
     for (int half = 0; half < 2; ++half) {
-      bias_[half] = gate_.active() && has_channel(half) ? head_value(problem.dt_bias, head, channel_ + 8 * half) : 0;
+      bias_[half] = has_channel(half) ? gate_.bias(problem, head, channel_ + 8 * half) : 0;
     }
   }
 

@@ -3,7 +3,7 @@
 // With S the decayed state, u = beta (v - S^T k) and o = S^T q + (q . k) u, so one pass reads for both.
 #include "cpu/delta_rule/decode/step.h"
 
-#include "cpu/simd/functions.h"
+#include "cpu/delta_rule/gate_curve.h"
 #include "cpu/simd/window.h"
 
 namespace deltarelay::cpu::decode::DELTARELAY_TARGET {
@@ -69,12 +69,10 @@ Channels shrinkage_of(const DeltaRuleProblem& problem, const Token& token) {
   const int channels = problem.decay_channels();
   Channels result(token.g, channels);
   const Channels bias(token.dt_bias, channels);
-  const Vector rate = exponential(splat(Channels(token.a_log, 1)[0]));
+  const GateCurve curve(problem, Channels(token.a_log, 1)[0]);
   for (int at = 0; at < channels; at += kLanes) {
-    Vector x = result.vector(at) + bias.vector(at);
-    if (problem.gate == GateActivation::softplus) x = -rate * softplus(x);
-    if (problem.gate == GateActivation::bounded) x = problem.lower_bound * sigmoid(rate * x);
-    result.set(at, exponential_minus_one(x));
+    const Vector x = result.vector(at) + bias.vector(at);
+    result.set(at, exponential_minus_one(problem.gate == GateActivation::none ? x : curve.log_decay(x)));
   }
   const Vector shared = splat(result[0]);
   for (int at = 0; !problem.decay_per_channel && at < problem.key_dim; at += kLanes) result.set(at, shared);

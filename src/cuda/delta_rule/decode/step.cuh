@@ -251,7 +251,8 @@ DELTARELAY_DEVICE void share_keys(const Problem& problem, const Gate& gate, cons
     const int key = i * kThreads + thread_index();
     const float q = memory.q[key] = widen_bits(bits.q[i], problem.q.dtype);
     const float k = memory.k[key] = widen_bits(bits.k[i], problem.k.dtype);
-    float decay[1] = {widen_bits(bits.g[i], problem.g.dtype) + widen_bits(bits.dt_bias[i], problem.dt_bias.dtype)};
+    float decay[1] = {widen_bits(bits.g[i], problem.g.dtype) +
+                      gate.bias(widen_bits(bits.dt_bias[i], problem.dt_bias.dtype))};
     gate.to_log2_decay(decay);
     memory.shrinkage[key] = expm1f(decay[0] * (1 / kLog2E));
     dots[0] += q * q;

@@ -80,8 +80,7 @@ DELTARELAY_DEVICE void channel_products(Strip& key_key, Strip& query_key, const 
   const Problem& problem = task.problem;
   const Gate gate(problem, task.head);
   for (int channel = thread_index(); channel < kMaxHeadDim; channel += kWarpgroup) {
-    memory.bias[channel] =
-        gate.active() && channel < problem.key_dim ? head_value(problem.dt_bias, task.head, channel) : 0;
+    memory.bias[channel] = channel < problem.key_dim ? gate.bias(problem, task.head, channel) : 0;
     task.chunk_decays()[channel] = 0;
   }
   Block next = load_gates(task, 0);
@@ -151,7 +150,7 @@ DELTARELAY_DEVICE void head_products(Strip& key_key, Strip& query_key, const Tas
                  [&](int row, float squares) { memory.key_factors[first_row + row] = norm_factor(problem, squares); });
 
   const Gate gate(problem, task.head);
-  const float bias = gate.active() ? head_value(problem.dt_bias, task.head) : 0;
+  const float bias = gate.bias(problem, task.head);
   x[0] += bias;
   x[1] += bias;
   double sums[2];

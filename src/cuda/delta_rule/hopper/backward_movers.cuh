@@ -204,7 +204,7 @@ DELTARELAY_DEVICE void move_scalars(const BackwardContext<Memory>& context, Back
         for (const auto& share : context.memory.sums[turn % 2].beta) grad_beta += share[token];
         float gradient[1] = {token % 2 == 0 ? grad_gate[0] : grad_gate[1]};
         if (gate.active()) {
-          float x[1] = {token_value(problem.g, chunk, head, token) + head_value(problem.dt_bias, head)};
+          float x[1] = {token_value(problem.g, chunk, head, token) + gate.bias(problem, head)};
           gate.backward(x, gradient);
           grad_bias += gradient[0];
           grad_rate += x[0];

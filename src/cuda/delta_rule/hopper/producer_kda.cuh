@@ -178,7 +178,7 @@ DELTARELAY_DEVICE void produce_channel_decay(const ScanContext<Config>& context)
   const Gate gate(context.problem, context.head());
   if (gate.active()) {
     const int channel = thread_index() % kWarpgroup;
-    memory.bias[channel] = head_value(context.problem.dt_bias, context.head(), channel);
+    memory.bias[channel] = gate.bias(context.problem, context.head(), channel);
     context.role.sync();
   }
   // Where the registers allow it, the next turn's g is on its way while this one is handed over.

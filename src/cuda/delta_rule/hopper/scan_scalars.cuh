@@ -12,7 +12,7 @@ class ScalarReader {
   DELTARELAY_DEVICE explicit ScalarReader(const ScanContext<Config>& context)
       : context_(context),
         gate_(context.problem, context.head()),
-        bias_(Config::kPerChannel || !gate_.active() ? 0 : head_value(context.problem.dt_bias, context.head())) {}
+        bias_(Config::kPerChannel ? 0 : gate_.bias(context.problem, context.head())) {}
 
   DELTARELAY_DEVICE void read(const Chunk& chunk) {
     const bool of_beta = context_.role.warp == 0;

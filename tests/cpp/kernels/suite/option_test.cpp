@@ -47,6 +47,25 @@ TEST_P(KernelTest, GateActivations) {
   }
 }
 
+/// The first head stays ordinary. Under softplus the second's huge rate meets tiny values, and some tokens forget all.
+TEST_P(KernelTest, SaturatedGates) {
+  for (const GateActivation gate : {GateActivation::softplus, GateActivation::bounded}) {
+    for (const Rule rule : kRules) {
+      const Case test{.rule = rule,
+                      .lengths = {40},
+                      .value_heads = 2,
+                      .regime = Regime::typical,
+                      .dtype = DType::float16,
+                      .gate = gate,
+                      .summaries = rule == Rule::gdn};
+      Inputs inputs = make_inputs(test);
+      inputs.a_log[1] = 100;
+      std::fill_n(inputs.dt_bias.rbegin(), test.decay_channels(), gate == GateActivation::softplus ? -96 : 3);
+      EXPECT_TRUE(matches_reference(test, inputs));
+    }
+  }
+}
+
 TEST_P(KernelTest, GateParametersAreOptional) {
   for (const bool a_log : {false, true}) {
     Case test = base_case();
