@@ -44,12 +44,22 @@ struct DecayRuns {
   }
 };
 
-/// The gradients of the products Q+ K-^T and K+ K-^T, zero from the diagonal on, and the diagonal of the first.
-template <class E>
+/// The gradients of the products Q+ K-^T and K+ K-^T, zero from the diagonal on, and the diagonal of the first. Each is
+/// the sum of `kParts` tiles: its rounding, and what that left out.
+template <class E, int kParts>
 struct ProductGradients {
-  const Tile<E>& query_key;
-  const Tile<E>& key_key;
+  const Tile<E>* query_key;
+  const Tile<E>* key_key;
   const float* diagonal;
+
+  /// c += left block^T, for block (`row`, `column`) of either, or with `kTransposed` c += left block.
+  template <bool kTransposed = false>
+  DELTARELAY_DEVICE static void add(Block& c, const Operand<E>& left, const Tile<E>* parts, int row, int column) {
+    for_each_block<kParts>([&](int i) {
+      multiply_add(c, left,
+                   kTransposed ? parts[i].load_right_transposed(row, column) : parts[i].load_right(row, column));
+    });
+  }
 };
 
 /// On entry, the gradients of the tiles Q+, K+ and Ke. On return, `query` and `key` are those of q and k.
@@ -61,13 +71,13 @@ struct ChannelGradients {
 
 /// Adds the pairs of tokens within one block, for any decay. `gate` gathers what each token adds to the gradient of G,
 /// from the rounded operands: then what a pair adds at its later token cancels what it takes at its earlier one.
-template <class E>
+template <class E, int kParts>
 DELTARELAY_DEVICE void add_block_pairs(Block& dq, Block& dk, Block& gate, const Block& q, const Block& k,
-                                       const Block& decay, const ProductGradients<E>& products, int b) {
-  const Operand<E> to_queries = products.query_key.load_right(b, b);
-  const Operand<E> from_queries = products.query_key.load_right_transposed(b, b);
+                                       const Block& decay, const ProductGradients<E, kParts>& products, int b) {
+  const Operand<E> to_queries = products.query_key->load_right(b, b);
+  const Operand<E> from_queries = products.query_key->load_right_transposed(b, b);
   const Operand<E> among_keys =
-      overlay(products.key_key.load_right(b, b), products.key_key.load_right_transposed(b, b));
+      overlay(products.key_key->load_right(b, b), products.key_key->load_right_transposed(b, b));
   DecayRuns runs(decay);
   DELTARELAY_UNROLL
   for (int length = 1; length < kBlock; length *= 2) {
@@ -169,10 +179,12 @@ struct BlockDecays {
 };
 
 /// One warp's chunk. Block b of q^T and k^T comes from `load_query(b)` and `load_key(b)`.
-template <class E, class LoadQuery, class LoadKey>
+template <class E, int kParts, class LoadQuery, class LoadKey>
 struct ChannelChunk {
+  using Products = ProductGradients<E, kParts>;
+
   ChannelGradients& d;
-  const ProductGradients<E>& products;
+  const Products& products;
   LoadQuery load_query;
   LoadKey load_key;
 
@@ -189,8 +201,8 @@ struct ChannelChunk {
         add_row_products(first_gate, widen(keys), d.key[other]);
       } else if (other < b && other + 1 < kTileBlocks) {
         d.exit_key[other] = d.exit_key[other] * decays.total;
-        multiply_add(d.exit_key[other], queries, products.query_key.load_right_transposed(b, other));
-        multiply_add(d.exit_key[other], keys, products.key_key.load_right_transposed(b, other));
+        Products::template add<true>(d.exit_key[other], queries, products.query_key, b, other);
+        Products::template add<true>(d.exit_key[other], keys, products.key_key, b, other);
       }
     });
   }
@@ -206,8 +218,8 @@ struct ChannelChunk {
       if (b + ahead >= kTileBlocks) continue;
       d.query[ahead] = d.query[ahead] * decays.total;
       d.key[ahead] = d.key[ahead] * decays.total;
-      multiply_add(d.query[ahead], leaving, products.query_key.load_right(b + ahead, b));
-      multiply_add(d.key[ahead], leaving, products.key_key.load_right(b + ahead, b));
+      Products::add(d.query[ahead], leaving, products.query_key, b + ahead, b);
+      Products::add(d.key[ahead], leaving, products.key_key, b + ahead, b);
     }
     Block& dq = d.query[0];
     Block& dk = d.key[0];
@@ -224,10 +236,12 @@ struct ChannelChunk {
         multiply_add(product, left, right);
         sum = sum + product * excess;
       };
-      add(dq, leaving, products.query_key.load_right(b, b));
-      add(dk, leaving, products.key_key.load_right(b, b));
-      add(exit_key, queries, products.query_key.load_right_transposed(b, b));
-      add(exit_key, keys, products.key_key.load_right_transposed(b, b));
+      for_each_block<kParts>([&](int i) {
+        add(dq, leaving, products.query_key[i].load_right(b, b));
+        add(dk, leaving, products.key_key[i].load_right(b, b));
+        add(exit_key, queries, products.query_key[i].load_right_transposed(b, b));
+        add(exit_key, keys, products.key_key[i].load_right_transposed(b, b));
+      });
     }
     Block gate = widen(queries) * dq + widen(keys) * dk - widen(leaving) * exit_key;
     const Block diagonal = column_values(products.diagonal + b * kBlock);
@@ -240,11 +254,11 @@ struct ChannelChunk {
 
 /// `state_products` is this thread's share of rowsum(S dS'). `emit(b, gradient)` takes each block of the log decay's
 /// gradient. Uses `log2_decay` up. The loops are not unrolled, or the kernel would outgrow the instruction cache.
-template <class E, class LoadQuery, class LoadKey, class Emit>
+template <class E, int kParts = 1, class LoadQuery, class LoadKey, class Emit>
 DELTARELAY_DEVICE void channel_gradients(ChannelGradients& d, Strip& log2_decay, RowValues state_products,
-                                         const ProductGradients<E>& products, LoadQuery load_query, LoadKey load_key,
-                                         Emit emit) {
-  const ChannelChunk<E, LoadQuery, LoadKey> chunk{d, products, load_query, load_key};
+                                         const ProductGradients<E, kParts>& products, LoadQuery load_query,
+                                         LoadKey load_key, Emit emit) {
+  const ChannelChunk<E, kParts, LoadQuery, LoadKey> chunk{d, products, load_query, load_key};
   RowValues running = state_products;
   DELTARELAY_NO_UNROLL
   for (int b = kTileBlocks - 1; b >= 0; --b) chunk.pass_back(b, pick_block(log2_decay, b), running);

@@ -64,6 +64,11 @@ TEST_P(RangeTest, GdnMissesTheLimitOfItsGateOnAlignedKeys) {
   EXPECT_TRUE(within_limits(backend(), test, errors));
 }
 
+TEST_P(RangeTest, Float16KeepsThatLimitWithRoomToSpare) {
+  const Case test{.lengths = {200}, .regime = Regime::aligned, .dtype = DType::float16};
+  EXPECT_LE(run_case(backend(), test).at("grad_g"), error_limit(backend(), test, "grad_g") / 4);
+}
+
 TEST_P(RangeTest, CutsFallAnywhereInPackedDocuments) {
   expect_both_rules_match({.lengths = {70, 0, 700, 1, 192, 333},
                            .padding_before = 3,

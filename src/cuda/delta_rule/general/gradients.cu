@@ -12,12 +12,17 @@ namespace {
 
 constexpr int kMaxTiles = kMaxHeadDim / kTile;
 
+/// dP and dA take bfloat16, for its range. Where keys are alike their terms cancel in dg, so float16 inputs get a
+/// second part.
+template <class E>
+constexpr int kPairParts = std::is_same_v<E, Float16> ? 2 : 1;
+
 template <class E>
 struct GradientMemory {
   // Tiles: (dO, Y, Z) for each value tile; then for each key tile, (S, dS', dO, Y, Z) for each value tile, q and k.
-  TileRing<E, kIsFloat<E> ? 2 : 6, 3 * kMaxTiles + kMaxTiles*(5 * kMaxTiles + 2)> ring;
-  Tile<PairType<E>> query_key;
-  Tile<PairType<E>> key_key;
+  TileRing<E, kIsFloat<E> ? 2 : 7 - kPairParts<E>, 3 * kMaxTiles + kMaxTiles*(5 * kMaxTiles + 2)> ring;
+  Tile<PairType<E>> query_key[kPairParts<E>];
+  Tile<PairType<E>> key_key[kPairParts<E>];
   Tile<E> staging;
   float diagonal[kChunk];
   float query_factors[kChunk];
@@ -61,6 +66,16 @@ struct Task {
   }
 };
 
+/// Zero where `keep(e)` is false.
+template <class E, int kParts, class Predicate>
+DELTARELAY_DEVICE void store_parts(Tile<E> (&parts)[kParts], int row, int column, Block block, Predicate keep) {
+  for_each_block<kParts>([&](int i) {
+    const Operand<E> rounded = round_to<E>(block);
+    parts[i].store(row, column, select(rounded, keep));
+    block = block - widen(rounded);
+  });
+}
+
 /// dP = lower(dO U^T), dA = -strict_lower(dV U^T), both for q and k as they came, and d(beta) = rowsum(Y Z).
 template <class E, class Stream>
 DELTARELAY_DEVICE void product_gradients(const Task& task, Stream& stream, GradientMemory<E>& memory) {
@@ -100,8 +115,8 @@ DELTARELAY_DEVICE void product_gradients(const Task& task, Stream& stream, Gradi
     const auto before_diagonal = [&](int e) { return b * kBlock + block_column(e) < first_row + block_row(e); };
     const Block for_queries = query_key[b] * columns * row_values(memory.query_factors + first_row);
     const Block for_keys = key_key[b] * columns * row_values(memory.update_factors + first_row) * -1.0F;
-    memory.query_key.store(task.warp, b, select(round_to<PairType<E>>(for_queries), before_diagonal));
-    memory.key_key.store(task.warp, b, select(round_to<PairType<E>>(for_keys), before_diagonal));
+    store_parts(memory.query_key, task.warp, b, for_queries, before_diagonal);
+    store_parts(memory.key_key, task.warp, b, for_keys, before_diagonal);
   });
 }
 
@@ -159,7 +174,7 @@ DELTARELAY_DEVICE void key_tile_gradients(const Task& task, int tile, Stream& st
   const Tile<E>& queries = stream.next();
   for_each_block([&](int b) { memory.staging.store(b, task.warp, queries.load(b, task.warp)); });
   const Tile<E>& keys = stream.next();
-  channel_gradients<PairType<E>>(
+  channel_gradients<PairType<E>, kPairParts<E>>(
       d, decay, state_products, {memory.query_key, memory.key_key, memory.diagonal},
       [&](int b) { return memory.staging.load_transposed(b, task.warp); },
       [&](int b) { return keys.load_transposed(b, task.warp); },

@@ -48,7 +48,7 @@ class ChannelDecayRule {
     Tile<E>& k = memory.k[turn % 2][role.group];
     const Gradients& gradients = context_.arguments.gradients;
     channel_gradients<PairType<E>>(
-        d, decay, through, {query_key, key_key, memory.diagonal},
+        d, decay, through, {&query_key, &key_key, memory.diagonal},
         [&](int b) { return q.load_transposed(b, role.warp); }, [&](int b) { return k.load_transposed(b, role.warp); },
         [&](int b, const Block& gradient) {
           own.store(gradients.g, chunk, b, own.backward(gradient, chunk, b, gradients, context_.range_index()));
