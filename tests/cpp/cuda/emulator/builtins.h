@@ -43,6 +43,7 @@ inline int __popc(uint32_t x) { return std::popcount(x); }
 
 inline void __stcs(uint4* destination, uint4 x) { *destination = x; }
 inline void atomicAdd(float* sum, float x) { *sum += x; }
+inline void atomicMax(uint32_t* largest, uint32_t x) { *largest = max(*largest, x); }
 
 inline void __syncthreads() { emulator::meet_barrier(0, static_cast<int>(blockDim.x), true); }
 inline void __syncwarp() {
