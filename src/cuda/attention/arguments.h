@@ -117,6 +117,12 @@ struct alignas(16) RowConstants {
   float dot[kConstantRows];
 };
 
+/// The largest squared lengths of a band's rows in one key head, as the bits of floats. They give dS its gain.
+struct alignas(8) Peaks {
+  std::uint32_t gradients;  ///< Of dO.
+  std::uint32_t values;     ///< Of V and O.
+};
+
 struct ConstantArguments {
   Rows output;
   Rows grad_output;
@@ -125,6 +131,8 @@ struct ConstantArguments {
   const WorkTile* tiles = nullptr;
   int slots = 0;
   RowConstants* constants = nullptr;  ///< [slots, H]
+  Rows values;
+  Peaks* peaks = nullptr;  ///< [slots, H], by a band's `query_slot` and key head. Only float16 has them.
 };
 
 /// By a band's rows and columns, from the start of their tensors.
@@ -170,6 +178,7 @@ struct PassArguments {
   Statistic row_sum;                        ///< Likewise.
   const RowConstants* constants = nullptr;  ///< In a backward.
   Sums sums[3];                             ///< Of dk, dv and dq, in a backward of one pass.
+  const Peaks* peaks = nullptr;
 
   [[nodiscard]] constexpr const RowConstants& constants_of(int slot, int head) const {
     return constants[static_cast<std::int64_t>(slot) * heads + head];

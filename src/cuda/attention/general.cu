@@ -204,6 +204,8 @@ template <class E, Kind kKind>
 DELTARELAY_DEVICE void differentiate(const PassArguments& pass, Stream<E, kKind>& stream) {
   Strip first[kSliceTiles] = {};
   Strip second[kSliceTiles] = {};
+  const Gains gains =
+      Gains::of<E>(pass.peaks, pass.heads, stream.tile, stream.head, kKind == Kind::keys ? 1 : pass.group);
   const auto visit = [&](int block, int member, const auto& queries) {
     Strip weights;
     Strip grad_weights;
@@ -212,7 +214,7 @@ DELTARELAY_DEVICE void differentiate(const PassArguments& pass, Stream<E, kKind>
     stream.hide(weights, block, member, 0);
     stream.multiply_pairs(grad_weights, 1);
     OperandStrip<E> left;
-    score_gradients(left, weights, grad_weights, queries);
+    score_gradients(left, weights, grad_weights, queries, gains);
     stream.add_to(first, left, 0);
     if constexpr (kKind == Kind::keys) {
       round_strip(left, weights);
@@ -229,8 +231,8 @@ DELTARELAY_DEVICE void differentiate(const PassArguments& pass, Stream<E, kKind>
       visit(block, 0, QueryRows::of(pass, stream.tile, stream.row, stream.head));
     }
   }
-  stream.store(first, 0, {pass.scale, pass.scale});
-  if constexpr (kKind == Kind::keys) stream.store(second, 1, {1, 1});
+  stream.store(first, 0, {pass.scale * gains.undo(0), pass.scale * gains.undo(0)});
+  if constexpr (kKind == Kind::keys) stream.store(second, 1, {gains.undo(1), gains.undo(1)});
 }
 
 constexpr int slices_of(const PassArguments& pass) {

@@ -81,13 +81,16 @@ class Call {
     const Rows sides[2][2] = {{input(problem_.q), input(params.grad_output)}, {input(problem_.k), input(problem_.v)}};
     const PassArguments small_tiles = pass_of(Side::queries, kConstantRows);
     const int slots = small_tiles.schedule.slots;
+    const std::size_t records = static_cast<std::size_t>(slots) * problem_.heads();
     const ConstantArguments constants{input(params.result.output),
                                       sides[0][1],
                                       statistic_of(params.result.row_max),
                                       statistic_of(params.result.row_sum),
                                       small_tiles.schedule.tiles,
                                       slots,
-                                      arena_.take<RowConstants>(static_cast<std::size_t>(slots) * problem_.heads())};
+                                      arena_.take<RowConstants>(records),
+                                      sides[1][1],
+                                      problem_.q.dtype == DType::float16 ? arena_.take<Peaks>(records) : nullptr};
     if (live()) compute_constants(constants, execution_->stream);
 
     const bool in_one_pass = !params.deterministic && suits_one_pass();
@@ -99,6 +102,7 @@ class Call {
       std::ranges::copy(sides[own], pass.own);
       std::ranges::copy(sides[1 - own], pass.streamed);
       pass.constants = constants.constants;
+      pass.peaks = constants.peaks;
       pass.accumulate = side == Side::keys ? params.accumulate_keys : params.accumulate_queries;
       pass.results[0] = output(side == Side::keys ? params.grad_k : params.grad_q, pass.accumulate);
       if (side == Side::keys) pass.results[1] = output(params.grad_v, pass.accumulate);

@@ -1,6 +1,7 @@
 // The kernels that treat each row alone: the backward's constants and last step, and the merge of two results.
 #include "cuda/attention/fragments.cuh"
 #include "cuda/attention/results.cuh"
+#include "cuda/attention/score_gradients.cuh"
 #include "cuda/attention/shares.cuh"
 #include "cuda/device/dispatch.cuh"
 
@@ -18,7 +19,40 @@ DELTARELAY_DEVICE Block load_eight(const Rows& rows, int64_t token, int head, in
                                        : widen(Operand<Float16>{bits.x, bits.y, bits.z, bits.w});
 }
 
+/// The squared length of a row that `kRowLanes` lanes share, or 0 if that is not finite.
+DELTARELAY_DEVICE float squared_length(const Rows& rows, bool present, int64_t token, int head) {
+  RowValues sums = {};
+  for (int column = thread_index() % kRowLanes * 8; present && column < rows.width; column += 8 * kRowLanes) {
+    const Block x = load_eight(rows, token, head, column);
+    add_row_products(sums, x, x);
+  }
+  const float sum = lane_sum<1, kRowLanes>(sums[0] + sums[1]);
+  return sum < kInfinity ? sum : 0;
+}
+
+/// A block for each tile of queries and head. Those of a band and key head share out its rows of V.
+__global__ void __launch_bounds__(kThreads) peaks_kernel(const __grid_constant__ ConstantArguments arguments) {
+  const int heads = arguments.output.heads;
+  const int group = heads / arguments.values.heads;
+  const int head = block_index() % heads;
+  const auto [band, first_row, query_slot] = arguments.tiles[block_index() / heads];
+  if (band.rows == 0 || band.columns == 0) return;
+  const int own = thread_index() / kRowLanes;
+  const int token = band.row_begin + first_row + own;
+  Peaks& peaks = arguments.peaks[static_cast<int64_t>(query_slot) * heads + head / group];
+  raise_peak(peaks.gradients, squared_length(arguments.grad_output, first_row + own >= 0, token, head));
+  float peak = squared_length(arguments.output, first_row + own >= 0, token, head);
+  const int64_t shift = missing(band.rows, kConstantRows);
+  for (int64_t first = (first_row + shift) * group + head % group * kConstantRows; first < band.columns;
+       first += (band.rows + shift) * group) {
+    const int64_t key = first + own;
+    peak = fmaxf(peak, squared_length(arguments.values, key < band.columns, band.column_begin + key, head / group));
+  }
+  raise_peak(peaks.values, peak);
+}
+
 /// A block for each tile and head.
+template <bool kWithGains>
 __global__ void __launch_bounds__(kThreads) constants_kernel(const __grid_constant__ ConstantArguments arguments) {
   const int head = block_index() % arguments.output.heads;
   const WorkTile tile = arguments.tiles[block_index() / arguments.output.heads];
@@ -38,6 +72,12 @@ __global__ void __launch_bounds__(kThreads) constants_kernel(const __grid_consta
   RowConstants& constants = arguments.constants[block_index()];
   constants.log2_sum[row] = sum == 0 ? kInfinity : fmaf(arguments.row_max.at(token, head), kLog2E, log2f(sum));
   constants.dot[row] = dot;
+  if constexpr (kWithGains) {
+    const int heads = arguments.output.heads;
+    constants.log2_sum[row] -= kLog2WeightGain;
+    constants.dot[row] *=
+        Gains::of<Float16>(arguments.peaks, heads, tile, head, heads / arguments.values.heads).differences;
+  }
 }
 
 struct SumArguments {
@@ -59,8 +99,13 @@ __global__ void __launch_bounds__(2 * kThreads) sums_kernel(const __grid_constan
   if (tile.band.rows == 0) return;
   Strip values;
   read_share(values, sums.shares[sums.index(slot, head, warp, strip)]);
+  float undo = 1;
+  if (!kIsBfloat16<E> && pass.peaks != nullptr) {
+    undo =
+        Gains::of<Float16>(pass.peaks, pass.heads, tile, head, sums.heads == pass.heads ? pass.group : 1).undo(which);
+  }
   store_result<E>(pass, which, tile.band, tile.first_row + warp * kBlock, head, strip * kTile, values,
-                  {factor, factor});
+                  {factor * undo, factor * undo});
 }
 
 /// A warp for each token and head.
@@ -110,7 +155,11 @@ __global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__
 }  // namespace
 
 void compute_constants(const ConstantArguments& arguments, void* stream) {
-  launch(constants_kernel, {int64_t{arguments.slots} * arguments.output.heads, kThreads, 0}, arguments, stream);
+  const Grid grid{int64_t{arguments.slots} * arguments.output.heads, kThreads, 0};
+  if (arguments.peaks == nullptr) return launch(constants_kernel<false>, grid, arguments, stream);
+  fill_zero(arguments.peaks, grid.blocks * sizeof(Peaks), stream);
+  launch(peaks_kernel, grid, arguments, stream);
+  launch(constants_kernel<true>, grid, arguments, stream);
 }
 
 void store_sums(const PassArguments& pass, int which, const Sums& sums, float factor, void* stream) {

@@ -5,8 +5,35 @@
 
 #include "cuda/attention/arguments.h"
 #include "cuda/device/block.cuh"
+#include "cuda/device/gains.cuh"
 
 namespace deltarelay::cuda::attention {
+
+inline constexpr int kLog2WeightGain = 12;
+
+/// In float16, P is 2^12 times too large. dS has that gain and one more, which takes |dP - rowsum(dO * O)| below 2.
+/// The rows' constants include both.
+struct Gains {
+  float weights = 1;
+  float differences = 1;
+
+  /// Of key head `head` / `group`.
+  template <class E>
+  DELTARELAY_DEVICE static Gains of(const Peaks* peaks, int heads, const WorkTile& tile, int head, int group) {
+    if constexpr (kNeedsGains<E>) {
+      const Peaks own = peaks[static_cast<int64_t>(tile.query_slot) * heads + head / group];
+      const float squares = __uint_as_float(own.gradients) * __uint_as_float(own.values);
+      return {1 << kLog2WeightGain, squares < 0x1p-120F ? 1 : power_below(rsqrt_approx(squares))};
+    } else {
+      return {};
+    }
+  }
+
+  /// What takes them out of dQ or dK (0), or out of dV (1).
+  [[nodiscard]] DELTARELAY_DEVICE float undo(int which) const {
+    return inverse_of(which == 0 ? weights * differences : weights);
+  }
+};
 
 /// A backward's constants where the queries are the rows.
 struct QueryRows {
@@ -49,9 +76,11 @@ DELTARELAY_DEVICE void recompute_weights(Block (&scores)[kBlocks], float scale, 
 /// dS = P * (dP - rowsum(dO * O))
 template <class E, int kBlocks, class Queries>
 DELTARELAY_DEVICE void score_gradients(Operand<E> (&result)[kBlocks], const Block (&weights)[kBlocks],
-                                       const Block (&grad_weights)[kBlocks], const Queries& queries) {
+                                       const Block (&grad_weights)[kBlocks], const Queries& queries,
+                                       const Gains& gains) {
   DELTARELAY_UNROLL
-  for (int b = 0; b < kBlocks; ++b) result[b] = round_to<E>(weights[b] * (grad_weights[b] - queries.dot(b)));
+  for (int b = 0; b < kBlocks; ++b)
+    result[b] = round_to<E>(weights[b] * (grad_weights[b] * gains.differences - queries.dot(b)));
 }
 
 }  // namespace deltarelay::cuda::attention

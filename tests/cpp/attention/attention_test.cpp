@@ -103,6 +103,17 @@ TEST_P(AttentionTest, OtherTypes) {
   }
 }
 
+TEST_P(AttentionTest, Float16ScoreGradientsBeyondItsRange) {
+  AttentionCase test = packed({70, 9}, {70, 9}, kCausal);
+  test.dtype = DType::float16;
+  test.scale = 1.0F / 64;
+  Scene scene(test);
+  Values values = read_values(scene.problem.v);
+  for (double& value : values) value = std::clamp(value * 3e4, -6e4, 6e4);
+  write_values(scene.problem.v, values);
+  EXPECT_TRUE(matches(scene.whole(kernels()), scene.expected(), test.dtype));
+}
+
 TEST_P(AttentionTest, GroupedHeadsInEveryLayout) {
   for (const Layout layout : {Layout::row_gaps, Layout::unaligned, Layout::scattered}) {
     AttentionCase test = packed({20}, {33}, kCausal);

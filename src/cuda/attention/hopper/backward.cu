@@ -136,7 +136,7 @@ struct Backward : Sizes {
 
   template <class Queries>
   DELTARELAY_DEVICE static void add_block(Worker<Backward>& worker, const Own& own, const Queries& queries, int block,
-                                          Interval open, bool is_last, Totals& sums) {
+                                          Interval open, bool is_last, const Gains& gains, Totals& sums) {
     Memory<Backward>& memory = worker.memory;
     const unsigned step = uniform(static_cast<int>(worker.progress.steps));
     Strip weights;
@@ -152,7 +152,7 @@ struct Backward : Sizes {
     if constexpr (kGivesFirst) {
       finish(grad_weights);
       if constexpr (!kGivesSecond && kSecondStages > 1) memory.second_pipe.release(step);
-      score_gradients(grad_scores, weights, grad_weights, queries);
+      score_gradients(grad_scores, weights, grad_weights, queries, gains);
       pin(grad_scores);
       pin(sums.first);
     }
@@ -175,7 +175,8 @@ struct Backward : Sizes {
     ++worker.progress.steps;
   }
 
-  DELTARELAY_DEVICE static void add_blocks(Worker<Backward>& worker, Interval blocks, Totals& sums) {
+  DELTARELAY_DEVICE static void add_blocks(Worker<Backward>& worker, Interval blocks, const Gains& gains,
+                                           Totals& sums) {
     Memory<Backward>& memory = worker.memory;
     const Interval open = worker.open();
     QueryRows rows{};
@@ -187,10 +188,10 @@ struct Backward : Sizes {
     for (int block = blocks.end - 1, heads = members_of<Backward>(worker.pass); heads > 0;) {
       const bool is_last = heads == 1 && block == blocks.begin;
       if constexpr (kSide == Side::queries) {
-        add_block(worker, own, rows, block, open, is_last, sums);
+        add_block(worker, own, rows, block, open, is_last, gains, sums);
       } else {
         const QueryColumns columns{memory.constants[memory.first_pipe.stage(worker.progress.steps)]};
-        add_block(worker, own, columns, block, open, is_last, sums);
+        add_block(worker, own, columns, block, open, is_last, gains, sums);
       }
       if (--block < blocks.begin) {
         if (kGivesAll || kSide == Side::queries) break;
@@ -203,8 +204,11 @@ struct Backward : Sizes {
   }
 
   DELTARELAY_DEVICE static void compute(Worker<Backward>& worker) {
+    const int group = kSide == Side::queries || kGivesAll ? worker.pass.group : 1;
+    const Gains gains =
+        Gains::of<E>(worker.pass.peaks, worker.pass.heads, worker.ticket().tile, worker.ticket().head, group);
     Totals sums;
-    if (const Interval blocks = worker.blocks(); !blocks.empty()) add_blocks(worker, blocks, sums);
+    if (const Interval blocks = worker.blocks(); !blocks.empty()) add_blocks(worker, blocks, gains, sums);
     if constexpr (kGivesAll) {
       const int key_head = worker.ticket().head / worker.pass.group;
       DELTARELAY_UNROLL
@@ -214,8 +218,9 @@ struct Backward : Sizes {
         send(worker, worker.pass.sums[1].shares[index], sums.second + strip * kTileBlocks);
       }
     } else {
-      if constexpr (kGivesFirst) worker.store(0, sums.first, {worker.pass.scale, worker.pass.scale});
-      if constexpr (kGivesSecond) worker.store(1, sums.second, {1, 1});
+      if constexpr (kGivesFirst)
+        worker.store(0, sums.first, {worker.pass.scale * gains.undo(0), worker.pass.scale * gains.undo(0)});
+      if constexpr (kGivesSecond) worker.store(1, sums.second, {gains.undo(1), gains.undo(1)});
     }
   }
 };
