@@ -124,6 +124,12 @@ struct Summaries {
 
 inline constexpr int kFadeFlags = kMaxHeadDim / 64;
 
+/// How large one document and head's values are, and their gradients, as the bits of floats. See gains.cuh.
+struct alignas(8) Peaks {
+  std::uint32_t values;
+  std::uint32_t gradients;
+};
+
 /// The gradients of the tokens' inputs, and [shares, HV, channels] of those of the gate's parameters, or null.
 struct Gradients {
   TokenTensor q;

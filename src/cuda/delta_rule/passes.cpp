@@ -86,6 +86,16 @@ FoldArguments plan_summary(const Problem& problem, const DeltaRuleProblem& sourc
   return fold;
 }
 
+PeakArguments plan_peaks(const Problem& problem, DType operands, const StateRows& initial_state, Arena& arena,
+                         const TokenTensor& grad_output, const StateRows& grad_final_state) {
+  if (operands != DType::float16) return {};
+  return {.problem = problem,
+          .initial_state = state_tensor(initial_state),
+          .grad_output = grad_output,
+          .grad_final_state = state_tensor(grad_final_state),
+          .peaks = arena.take<Peaks>(static_cast<std::size_t>(problem.schedule.documents) * problem.value_heads)};
+}
+
 Gradients plan_gradients(const DeltaRuleBackwardParams& params, int shares, int channels, Arena& arena,
                          ParameterArguments& parameters) {
   Gradients gradients{.q = token_tensor(params.grad_q),

@@ -26,6 +26,10 @@ FoldArguments plan_scan(const Problem& problem, const DeltaRuleProblem& source, 
 FoldArguments plan_summary(const Problem& problem, const DeltaRuleProblem& source, Flow flow, const TensorView& offset,
                            const TensorView& transition, Arena& arena, const SharedSummary& shared = {}, int parts = 1);
 
+/// For a scan whose operands have the type `operands`. A forward has no gradients.
+PeakArguments plan_peaks(const Problem& problem, DType operands, const StateRows& initial_state, Arena& arena,
+                         const TokenTensor& grad_output = {}, const StateRows& grad_final_state = {});
+
 /// The gradients, with room for `shares` shares of `channels` channels if those of the gate's parameters are wanted.
 Gradients plan_gradients(const DeltaRuleBackwardParams& params, int shares, int channels, Arena& arena,
                          ParameterArguments& parameters);

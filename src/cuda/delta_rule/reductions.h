@@ -1,4 +1,4 @@
-// The small kernels that join the results of ranges. Every family of kernels uses them.
+// The small kernels that reduce over a document or its ranges. Every family of kernels uses them.
 #pragma once
 
 #include "cuda/delta_rule/arguments.h"
@@ -14,6 +14,16 @@ struct FoldArguments {
 /// Composes the summaries of each document that spans ranges: into what flows into each range,
 /// or with `whole_documents` into that document's own summary.
 void fold_summaries(const FoldArguments& arguments, void* stream);
+
+struct PeakArguments {
+  Problem problem;
+  StateTensor initial_state;
+  TokenTensor grad_output;  ///< Absent in a forward.
+  StateTensor grad_final_state;
+  Peaks* peaks = nullptr;  ///< [documents, HV], or null where the inputs are not float16.
+};
+
+void find_peaks(const PeakArguments& arguments, void* stream);
 
 struct ParameterArguments {
   const float* a_log_shares = nullptr;  ///< [shares, heads, channels]

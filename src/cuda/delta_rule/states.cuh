@@ -69,9 +69,10 @@ struct WarpRows {
     }
   }
 
-  DELTARELAY_DEVICE void load(const Matrix& matrix, int row, int first_column = 0) {
+  DELTARELAY_DEVICE void load(const Matrix& matrix, int row, int first_column = 0, float factor = 1) {
     visit([](Block& block, int) { block = {}; });
-    if (matrix.present()) walk(matrix, row, first_column, [](float& held, const float& stored) { held = stored; });
+    if (matrix.present())
+      walk(matrix, row, first_column, [&](float& held, const float& stored) { held = stored * factor; });
   }
 
   DELTARELAY_DEVICE void store(const Matrix& matrix, int row, int first_column = 0, float factor = 1) {

@@ -7,8 +7,8 @@ deltarelay_leave_unsanitized(deltarelay_kernel_support)
 
 # The tests that every back end passes; suite/kernel_test.h shows how an executable instantiates them.
 add_library(deltarelay_kernel_suite OBJECT
-  suite/accuracy_test.cpp suite/isolation_test.cpp suite/kernel_test.cpp suite/option_test.cpp suite/shape_test.cpp
-  suite/tensor_test.cpp)
+  suite/accuracy_test.cpp suite/isolation_test.cpp suite/kernel_test.cpp suite/option_test.cpp suite/range_test.cpp
+  suite/shape_test.cpp suite/tensor_test.cpp)
 target_link_libraries(deltarelay_kernel_suite PUBLIC deltarelay_kernel_support GTest::gtest)
 target_compile_options(deltarelay_kernel_suite PRIVATE -Og)
 set_target_properties(deltarelay_kernel_suite PROPERTIES UNITY_BUILD ON)

@@ -2,6 +2,7 @@
 // with the same decay in every channel.
 #include "cuda/delta_rule/channel_gate.cuh"
 #include "cuda/delta_rule/channel_gradients.cuh"
+#include "cuda/delta_rule/gains.cuh"
 #include "cuda/delta_rule/general/kernels.h"
 #include "cuda/delta_rule/general/tile_stream.cuh"
 #include "cuda/delta_rule/states.cuh"
@@ -37,6 +38,7 @@ struct Task {
   int head;
   int warp;
   int value_tiles;
+  Gains gains;  ///< S and Z come with that of the values, dS' and Y with that of the gradients, and dO with none.
 
   template <class E>
   [[nodiscard]] DELTARELAY_DEVICE Panel<E> panel(const TokenTensor& tensor, int own_head, int tile) const {
@@ -98,6 +100,7 @@ DELTARELAY_DEVICE void product_gradients(const Task& task, Stream& stream, Gradi
       });
     });
   }
+  for (Block& block : key_key) block = block * task.gains.undo();
   const Problem& problem = task.arguments.problem;
   const int first_row = task.warp * kBlock;
   visit_diagonal(pick_block(key_key, task.warp), [&](int row, float gradient) {
@@ -123,10 +126,10 @@ DELTARELAY_DEVICE void product_gradients(const Task& task, Stream& stream, Gradi
 /// This warp's channels of one tile of S or dS'. At a document's edge they come from the caller's float32 state.
 template <class E>
 DELTARELAY_DEVICE void load_state(OperandStrip<E>& state, const Tile<E>& tile, const Matrix& edge, int channel,
-                                  int column) {
+                                  int column, float gain) {
   if (edge.present()) {
     WarpRows<1> rows;
-    rows.load(edge, channel, column);
+    rows.load(edge, channel, column, gain);
     round_strip(state, rows.strips[0]);
   } else {
     for_each_block([&](int b) { state[b] = tile.load_transposed(b, thread_index() / kWarp); });
@@ -145,19 +148,21 @@ DELTARELAY_DEVICE RowValues state_gradients(ChannelGradients& d, const Task& tas
     OperandStrip<E> grad_state;
     load_state(state, stream.next(),
                piece.starts_document ? matrix_of(arguments.initial_state, piece.document, task.head) : Matrix{},
-               channel, tile * kTile);
+               channel, tile * kTile, task.gains.values);
     load_state(grad_state, stream.next(),
                piece.ends_document ? matrix_of(arguments.grad_final_state, piece.document, task.head) : Matrix{},
-               channel, tile * kTile);
+               channel, tile * kTile, task.gains.gradients);
     for_each_block([&](int b) { add_row_products(state_products, widen(state[b]), widen(grad_state[b])); });
     add_times_transpose(d.query, state, stream.next());
     add_times_transpose(d.key, state, stream.next());
     add_times_transpose(d.exit_key, grad_state, stream.next());
   }
+  const float undo = task.gains.undo();
   scale_columns(d.query, memory.query_factors);
-  for_each_block([&](int b) { d.key[b] = d.key[b] * column_values(memory.update_factors + b * kBlock) * -1.0F; });
+  for_each_block([&](int b) { d.key[b] = d.key[b] * column_values(memory.update_factors + b * kBlock) * -undo; });
   scale_columns(d.exit_key, memory.update_factors);
-  return state_products;
+  for (Block& block : d.exit_key) block = block * undo;
+  return state_products * RowValues{undo, undo};
 }
 
 template <class E, class Stream>
@@ -193,8 +198,14 @@ __global__ void __launch_bounds__(kWarpgroup) gradient_kernel(const __grid_const
   const Problem& problem = arguments.problem;
   const Piece piece = piece_at(problem.schedule, block_index() / problem.value_heads);
   if (piece.tokens == 0) return;
-  const Task task{
-      arguments, piece, piece.chunk(0), block_index() % problem.value_heads, warp_index(), tiles_of(problem.value_dim)};
+  const int head = block_index() % problem.value_heads;
+  const Task task{arguments,
+                  piece,
+                  piece.chunk(0),
+                  head,
+                  warp_index(),
+                  tiles_of(problem.value_dim),
+                  gains_of<E>(arguments.peaks, problem, piece.document, head)};
   auto& memory = shared_memory<GradientMemory<E>>();
   const int key_tiles = tiles_of(problem.key_dim);
   TileStream stream(
@@ -204,7 +215,7 @@ __global__ void __launch_bounds__(kWarpgroup) gradient_kernel(const __grid_const
   if (token < kChunk) {
     const int64_t record = block_index();
     const float key_factor = arguments.prepared.norms[(2 * record + 1) * kChunk + token];
-    memory.query_factors[token] = arguments.prepared.norms[2 * record * kChunk + token];
+    memory.query_factors[token] = arguments.prepared.norms[2 * record * kChunk + token] * inverse_of(task.gains.values);
     memory.update_factors[token] = key_factor * arguments.prepared.scalars[record * kChunkScalars + token];
   }
 

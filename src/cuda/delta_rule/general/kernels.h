@@ -40,6 +40,7 @@ struct ScanArguments {
   TokenTensor solved;  ///< Z, or Y; may be absent.
   /// Transposed states between chunks, or their gradients: [T / 64, HV, value tiles, key tiles, 64, 64], or null.
   void* checkpoints = nullptr;
+  const Peaks* peaks = nullptr;
 };
 
 struct GradientArguments {
@@ -56,6 +57,7 @@ struct GradientArguments {
   TokenTensor query_shares;
   TokenTensor key_shares;
   Gradients gradients;
+  const Peaks* peaks = nullptr;
 };
 
 void prepare(const PrepareArguments& arguments, void* stream);

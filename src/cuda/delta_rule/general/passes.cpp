@@ -70,8 +70,10 @@ void summarize(const ScanArguments& scan, const FoldArguments& fold, void* strea
 struct SummaryPass {
   ScanArguments scan;
   FoldArguments fold;
+  PeakArguments peaks;
 
   void run(void* stream) const {
+    find_peaks(peaks, stream);
     prepare({scan.problem, scan.prepared}, stream);
     summarize(scan, fold, stream);
   }
@@ -114,6 +116,8 @@ struct Family {
         plan_scan(pass.scan.problem, params.problem, Flow::forward, params.initial_state, params.final_state, arena);
     pass.scan.boundaries = pass.fold.boundaries;
     pass.scan.output = token_tensor(params.output);
+    pass.peaks = plan_peaks(pass.scan.problem, operand_type(pass.scan.problem), params.initial_state, arena);
+    pass.scan.peaks = pass.peaks.peaks;
     if (params.save_for_backward) {
       Arena saved_arena(params.saved);
       const Saved saved(params.problem, saved_arena);
@@ -134,6 +138,9 @@ struct Family {
     scan.output = token_tensor(params.grad_v);
     scan.solved = take_tokens(source, source.value_dim, arena);
     scan.checkpoints = take_checkpoints(source, arena);
+    pass.peaks = plan_peaks(scan.problem, operand_type(scan.problem), params.initial_state, arena, scan.grad_output,
+                            params.grad_final_state);
+    scan.peaks = pass.peaks.peaks;
 
     Arena saved_arena(params.saved);
     const Saved saved(source, saved_arena);
@@ -145,7 +152,8 @@ struct Family {
                       .grad_states = scan.checkpoints,
                       .grad_output = scan.grad_output,
                       .solved = saved.solved,
-                      .grad_solved = scan.solved};
+                      .grad_solved = scan.solved,
+                      .peaks = scan.peaks};
     // KDA's decayed tiles are free once the scan has run.
     pass.gradients.query_shares =
         source.decay_per_channel ? scan.prepared.queries : take_tokens(source, source.key_dim, arena);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/delta_rule/activations.cuh"
+#include "cuda/delta_rule/gains.cuh"
 #include "cuda/delta_rule/general/kernels.h"
 #include "cuda/delta_rule/general/tile_stream.cuh"
 #include "cuda/delta_rule/inversion.cuh"
@@ -37,6 +38,7 @@ struct ScanTask {
   int value_tile;
   int state_tile;
   int key_tiles;
+  float gain = 1;  ///< Of the state or its gradient, in the piece in hand.
 
   DELTARELAY_DEVICE explicit ScanTask(const ScanArguments& all)
       : arguments(all), key_tiles(tiles_of(all.problem.key_dim)) {
@@ -61,9 +63,9 @@ struct ScanTask {
 
   /// Stores this block's columns of a chunk's [tokens, V].
   template <class E>
-  DELTARELAY_DEVICE void store(const TokenTensor& tensor, const Chunk& chunk, const Strip& strip,
-                               Tile<E>& staging) const {
-    store_transposed(staging, panel_of<E>(tensor, chunk, chunk.length, head, value_tile), strip);
+  DELTARELAY_DEVICE void store(const TokenTensor& tensor, const Chunk& chunk, const Strip& strip, Tile<E>& staging,
+                               float factor = 1) const {
+    store_transposed(staging, panel_of<E>(tensor, chunk, chunk.length, head, value_tile), strip, factor);
   }
 
   template <class E>
@@ -77,6 +79,45 @@ struct ScanTask {
       *reinterpret_cast<typename Operand<E>::Pair*>(tile + row * kTile + column) = state[i / 4].pair[i % 4];
     }
   }
+};
+
+/// A chunk's `norm_gain`s. The first half of the threads look after its queries, and the second after its keys.
+template <class E>
+class NormGains {
+ public:
+  DELTARELAY_DEVICE NormGains(const ScanTask& task, const Chunk& chunk, bool with_queries) {
+    if constexpr (kNeedsGains<E>) {
+      const int64_t record = static_cast<int64_t>(chunk.slot) * task.arguments.problem.value_heads + task.head;
+      norms_ = task.arguments.prepared.norms + record * 2 * kChunk;
+      if (with_queries || thread_index() >= kChunk) own_ = norms_[thread_index()];
+    }
+  }
+
+  /// From the next tile on, the scales go with tiles that have passed through `divide`.
+  DELTARELAY_DEVICE void apply(TokenScales& scales) {
+    if constexpr (kNeedsGains<E>) {
+      const float gain = norm_gain(own_);
+      any_ = !sync_barrier_all(0, kWarpgroup, gain == 1);
+      if (!any_) return;
+      const int token = thread_index() % kChunk;
+      float* factors = thread_index() < kChunk ? scales.query : scales.read;
+      factors[token] *= gain;
+      if (thread_index() >= kChunk) scales.write[token] *= gain;
+    }
+  }
+
+  [[nodiscard]] DELTARELAY_DEVICE const Tile<E>& divide(Tile<E>& tile, bool of_keys = true) const {
+    if (kNeedsGains<E> && any_) {
+      multiply_rows(tile, [&](int row) { return inverse_of(norm_gain(norms_[(of_keys ? kChunk : 0) + row])); });
+      __syncthreads();
+    }
+    return tile;
+  }
+
+ private:
+  const float* norms_ = nullptr;
+  float own_ = 1;
+  bool any_ = false;
 };
 
 /// Calls `visit(tile)` for each tile of K. A float32 state does not fit in the registers beside its operands, and its
@@ -101,7 +142,7 @@ template <class Scan, class E, int kKeyTiles>
 DELTARELAY_DEVICE void run_scan(const ScanArguments& arguments) {
   constexpr Flow kFlow = Scan::kFlow;
   const Problem& problem = arguments.problem;
-  const ScanTask task(arguments);
+  ScanTask task(arguments);
   auto& memory = shared_memory<ScanMemory<E>>();
   const Range range(problem.schedule, task.range);
   const SummaryPieces summary_pieces{arguments.summaries, range};
@@ -122,7 +163,10 @@ DELTARELAY_DEVICE void run_scan(const ScanArguments& arguments) {
     if (arguments.summarize) {
       state.set_identity(task.first_row(), problem.key_dim, kTransitionScale);
     } else {
-      state.load(inflow_of(arguments.boundaries, piece, kFlow, task.range, task.head).transposed(), task.first_row());
+      const Gains gains = gains_of<E>(arguments.peaks, problem, piece.document, task.head);
+      task.gain = kFlow == Flow::forward ? gains.values : gains.gradients;
+      state.load(inflow_of(arguments.boundaries, piece, kFlow, task.range, task.head).transposed(), task.first_row(), 0,
+                 task.gain);
     }
     bool faded = false;
     for (int step = 0; step < piece.chunks() && !faded; ++step) {
@@ -142,7 +186,10 @@ DELTARELAY_DEVICE void run_scan(const ScanArguments& arguments) {
         place.fades[task.state_tile] = faded ? Fade::whole : half ? Fade::half : Fade::none;
       destination = place.transition;
     }
-    state.store(destination, task.first_row(), 0, faded ? 0 : arguments.summarize ? 1 / kTransitionScale : 1);
+    state.store(destination, task.first_row(), 0,
+                faded                 ? 0
+                : arguments.summarize ? 1 / kTransitionScale
+                                      : inverse_of(task.gain));
   }
   wait_for_copies<0>();
 }

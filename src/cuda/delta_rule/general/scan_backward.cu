@@ -32,11 +32,12 @@ struct BackwardScan {
   /// Every strip is transposed: [16 state columns, 64 tokens].
   template <class Stream>
   DELTARELAY_DEVICE static void step(const ScanTask& task, const Piece& piece, const Chunk& chunk, Stream& stream,
-                                     const ChunkScalars& scalars, Tile<E>& staging, WarpRows<kKeyTiles>& grad_state,
+                                     ChunkScalars& scalars, Tile<E>& staging, WarpRows<kKeyTiles>& grad_state,
                                      Strip& offset) {
     const ScanArguments& arguments = task.arguments;
     const TokenScales& scales = scalars.scales;
     const bool ends_document = piece.ends_document && chunk.flat + chunk.length == piece.flat + piece.tokens;
+    NormGains<E> norm_gains(task, chunk, !arguments.summarize);
     OperandStrip<E> operands;
     OperandStrip<E> grad_output;
 
@@ -54,9 +55,13 @@ struct BackwardScan {
       }
     });
     scale_columns(gradient, scales.write);
+    norm_gains.apply(scalars.scales);
     if (!arguments.summarize) {
       const Tile<E>& tile = stream.next();
-      for_each_block([&](int b) { grad_output[b] = tile.load_transposed(b, thread_index() / kWarp); });
+      for_each_block([&](int b) {
+        grad_output[b] = tile.load_transposed(b, thread_index() / kWarp);
+        if constexpr (kNeedsGains<E>) grad_output[b] = round_to<E>(widen(grad_output[b]) * task.gain);
+      });
       add_times<Shape::lower_triangle>(gradient, grad_output, stream.next());
       for_each_block([&](int b) {
         grad_output[b] = round_to<E>(widen(grad_output[b]) * column_values(scales.query + b * kBlock));
@@ -87,16 +92,16 @@ struct BackwardScan {
       add_times(offset, operands, values);
       if (split) add_times(offset, grad_output, values);
     } else {
-      task.store(arguments.output, chunk, gradient, staging);
+      task.store(arguments.output, chunk, gradient, staging, inverse_of(task.gain));
     }
 
     // dS = diag(gamma) dS' + Q+^T dO - K+^T dV
     round_gradient(scales.read);
     for_each_key_tile<E, kKeyTiles>(task, [&](int tile) {
       scale_columns(grad_state.strips[tile], scalars.decay + tile * kTile);
-      const Tile<E>* right = &stream.next();
+      const Tile<E>* right = &norm_gains.divide(stream.next(), arguments.summarize);
       if (split || !arguments.summarize) add_times(grad_state.strips[tile], grad_output, *right);
-      if (!arguments.summarize) right = &stream.next();
+      if (!arguments.summarize) right = &norm_gains.divide(stream.next());
       add_times(grad_state.strips[tile], operands, *right);
     });
   }

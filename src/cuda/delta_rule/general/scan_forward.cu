@@ -28,10 +28,11 @@ struct ForwardScan {
   /// Every strip is transposed: [16 state columns, 64 tokens].
   template <class Stream>
   DELTARELAY_DEVICE static void step(const ScanTask& task, const Piece& /*piece*/, const Chunk& chunk, Stream& stream,
-                                     const ChunkScalars& scalars, Tile<E>& staging, WarpRows<kKeyTiles>& state,
+                                     ChunkScalars& scalars, Tile<E>& staging, WarpRows<kKeyTiles>& state,
                                      Strip& offset) {
     const ScanArguments& arguments = task.arguments;
     const TokenScales& scales = scalars.scales;
+    NormGains<E> norm_gains(task, chunk, false);
     OperandStrip<E> operands;
 
     // K+ S and Q+ S
@@ -48,10 +49,12 @@ struct ForwardScan {
 
     // R = V - K+ S
     scale_columns(residual, scales.read);
+    norm_gains.apply(scalars.scales);
     if (!arguments.summarize) {
       const Tile<E>& values = stream.next();
-      for_each_block(
-          [&](int b) { residual[b] = residual[b] + widen(values.load_transposed(b, thread_index() / kWarp)); });
+      for_each_block([&](int b) {
+        residual[b] = residual[b] + widen(values.load_transposed(b, thread_index() / kWarp)) * task.gain;
+      });
     }
 
     // Z = R + N diag(beta) R;  U = diag(beta) Z = T diag(beta) R
@@ -71,14 +74,14 @@ struct ForwardScan {
       round_strip(operands, output);
       add_times(offset, operands, stream.next());
     } else {
-      task.store(arguments.output, chunk, output, staging);
+      task.store(arguments.output, chunk, output, staging, inverse_of(task.gain));
     }
 
     // S' = diag(gamma) S + Ke^T U
     round_strip(operands, update, scales.write);
     for_each_key_tile<E, kKeyTiles>(task, [&](int tile) {
       scale_columns(state.strips[tile], scalars.decay + tile * kTile);
-      add_times(state.strips[tile], operands, stream.next());
+      add_times(state.strips[tile], operands, norm_gains.divide(stream.next()));
     });
   }
 };

@@ -109,9 +109,9 @@ DELTARELAY_DEVICE void store_through(Tile<E>& tile, const Panel<E>& panel, Fill 
 
 /// Stores a tile of which warp w holds the columns from 16 w on, transposed.
 template <class E>
-DELTARELAY_DEVICE void store_transposed(Tile<E>& staging, const Panel<E>& panel, const Strip& strip) {
+DELTARELAY_DEVICE void store_transposed(Tile<E>& staging, const Panel<E>& panel, const Strip& strip, float factor = 1) {
   store_through(staging, panel, [&] {
-    for_each_block([&](int b) { staging.store_transposed(b, thread_index() / kWarp, round_to<E>(strip[b])); });
+    for_each_block([&](int b) { staging.store_transposed(b, thread_index() / kWarp, round_to<E>(strip[b] * factor)); });
   });
 }
 
@@ -140,7 +140,7 @@ class TileStream {
   }
 
   /// Valid until the next call.
-  DELTARELAY_DEVICE const Tile<E>& next() {
+  DELTARELAY_DEVICE Tile<E>& next() {
     wait_for_copies<kSlots - 2>();
     __syncthreads();
     request(slot_);

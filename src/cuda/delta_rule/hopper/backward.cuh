@@ -25,6 +25,7 @@ DELTARELAY_DEVICE void compute(const BackwardContext<Memory>& context) {
     return memory.steps[turn % 2];
   };
   const auto release = [&] {
+    if constexpr (kNeedsGains<typename Memory::E>) undo_gains(context, turn);
     fence_shared_for_async();
     arrive_as_warp(memory.barriers.gradients_ready[turn++ % 2]);
   };
@@ -33,15 +34,17 @@ DELTARELAY_DEVICE void compute(const BackwardContext<Memory>& context) {
     grad_state.load(
         inflow_of(boundaries, memory.steps[turn % 2].piece(), Flow::backward, context.range_index(), context.head())
             .transposed(),
-        first_row);
+        first_row, 0, turn_gains(memory, turn).gradients);
     for (;; next_step()) {
       rule.step(turn, grad_state);
       if (memory.steps[turn % 2].last) break;
       release();
     }
     const Piece piece = memory.steps[turn % 2].piece();
+    const float gain = turn_gains(memory, turn).gradients;
     release();
-    grad_state.store(outflow_of(boundaries, piece, Flow::backward, context.head()).transposed(), first_row);
+    grad_state.store(outflow_of(boundaries, piece, Flow::backward, context.head()).transposed(), first_row, 0,
+                     inverse_of(gain));
   }
 }
 

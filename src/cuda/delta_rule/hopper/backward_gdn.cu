@@ -33,7 +33,7 @@ class HeadDecayRule {
     finish<1>(grad_state.strips[0], grad_state.strips[1]);
     start_state_gradients(query, key, exit_key);
     finish<1>(products);
-    publish_product_gradient(products, scalars);
+    publish_product_gradient(products, scalars, products_gain(turn));
     const RowValues through = state_products(context_);
     const float state_product = lane_sum(through[0] + through[1]);
     if (lane_index() == 0) sums.state_products[role.index()] = state_product;
@@ -50,6 +50,11 @@ class HeadDecayRule {
  private:
   [[nodiscard]] DELTARELAY_DEVICE int first_row() const { return context_.role.warp * kBlock; }
 
+  /// Of dP and dA, and of dq and dk from there on.
+  [[nodiscard]] DELTARELAY_DEVICE float products_gain(unsigned turn) const {
+    return turn_gains(context_.memory, turn).products;
+  }
+
   /// dO S^T, dV S^T and U dS'^T
   DELTARELAY_DEVICE void start_state_gradients(Strip& query, Strip& key, Strip& exit_key) const {
     const Memory& memory = context_.memory;
@@ -65,9 +70,9 @@ class HeadDecayRule {
   }
 
   /// dP = lower(dO U^T) and dA = -strict_lower(dV U^T), each times the pair's decay.
-  DELTARELAY_DEVICE void publish_product_gradient(Strip& products, const HeadScalars& scalars) const {
+  DELTARELAY_DEVICE void publish_product_gradient(Strip& products, const HeadScalars& scalars, float gain) const {
     const bool of_queries = context_.role.group == 0;
-    const float factor = of_queries ? context_.problem.scale : -1;
+    const float factor = (of_queries ? context_.problem.scale : -1) * gain;
     const RowValues rows =
         row_values((of_queries ? scalars.query_norm : scalars.key_norm) + first_row()) * RowValues{factor, factor};
     const RowValues own_decay = row_values(scalars.log2_decay + first_row());
@@ -87,8 +92,9 @@ class HeadDecayRule {
     Memory& memory = context_.memory;
     const Tile<E>& q = memory.queries(turn)[context_.role.group];
     const Tile<E>& k = memory.keys(turn)[context_.role.group];
+    const float gain = products_gain(turn);
     const auto scale_rows = [&](Strip& strip, const float* factors) {
-      const RowValues rows = row_values(factors + first_row());
+      const RowValues rows = row_values(factors + first_row()) * RowValues{gain, gain};
       for_each_block([&](int b) { strip[b] = strip[b] * rows; });
     };
     scale_rows(query, scales.query);
@@ -134,6 +140,7 @@ class HeadDecayRule {
       const float own = diagonal[half] * overlap[half];
       float shares[4] = {with_query[half] + own, with_key[half] + with_exit_key[half] + own,
                          with_query[half] + with_key[half] - (with_exit_key[half] - written[half]), 0};
+      shares[2] *= inverse_of(products_gain(turn));
       reinterpret_cast<float*>(&sums.tokens[role.group][first_row() + block_row(2 * half)])[lane_index() % 4] =
           scatter_sum<1>(shares);
     }

@@ -51,7 +51,8 @@ class ChannelDecayRule {
         d, decay, through, {&query_key, &key_key, memory.diagonal},
         [&](int b) { return q.load_transposed(b, role.warp); }, [&](int b) { return k.load_transposed(b, role.warp); },
         [&](int b, const Block& gradient) {
-          own.store(gradients.g, chunk, b, own.backward(gradient, chunk, b, gradients, context_.range_index()));
+          const float undo = turn_gains(memory, turn).undo();
+          own.store(gradients.g, chunk, b, own.backward(gradient * undo, chunk, b, gradients, context_.range_index()));
         });
     fence_shared_for_async();
     arrive_as_warp(memory.barriers.triangles_free);
@@ -59,8 +60,8 @@ class ChannelDecayRule {
     visit_parking(grad_state, [](float4& held, float4& parked) { held = parked; });
 
     sum_over_channels(d, chunk, turn);
-    store_gradient(q, d.query, scales.query);
-    store_gradient(k, d.key, scales.write);
+    store_gradient(q, d.query, scales.query, turn);
+    store_gradient(k, d.key, scales.write, turn);
   }
 
  private:
@@ -166,6 +167,7 @@ class ChannelDecayRule {
     if (context_.problem.normalize_qk) {
       const SavedToken* saved = saved_tokens(context_.arguments.saved, context_.problem, chunk, context_.head());
       if (part < 2 && token < chunk.length) norm = part == 0 ? saved[token].query_norm : saved[token].key_norm;
+      if constexpr (kNeedsGains<E>) norm *= paired_norm_gain(norm);
       along(memory.sums.of[0][role.index()], memory.q[turn % 2][role.group], d.query);
       along(memory.sums.of[1][role.index()], memory.k[turn % 2][role.group], d.key);
     }
@@ -181,14 +183,15 @@ class ChannelDecayRule {
   }
 
   /// Takes a gradient back through the norm, and writes it over its input.
-  DELTARELAY_DEVICE void store_gradient(Tile<E>& tile, Strip& gradient, const float* radial) const {
+  DELTARELAY_DEVICE void store_gradient(Tile<E>& tile, Strip& gradient, const float* radial, unsigned turn) const {
     const int warp = context_.role.warp;
     if (context_.problem.normalize_qk) {
       for_each_block([&](int b) {
         gradient[b] = gradient[b] + widen(tile.load_transposed(b, warp)) * column_values(radial + b * kBlock);
       });
     }
-    store_columns(tile, warp, gradient);
+    const float gain = turn_gains(context_.memory, turn).products;
+    for_each_block([&](int b) { store_transposed(tile, b, warp, gradient[b] * gain); });
   }
 
   const BackwardContext<Memory>& context_;

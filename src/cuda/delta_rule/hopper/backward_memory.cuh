@@ -50,6 +50,14 @@ struct BackwardBarriers {
   }
 };
 
+struct TurnGains : Gains {
+  bool of_norms = false;  ///< Whether any token's norm has a gain.
+
+  [[nodiscard]] DELTARELAY_DEVICE bool any() const {
+    return of_norms || values != 1 || gradients != 1 || products != 1;
+  }
+};
+
 /// What the compute warps add up over GDN's channels, for one turn.
 struct HeadSums {
   float4 tokens[2][kChunk];  ///< For each key half: q dq, k dk, and the gradient of G without Ke's part.
@@ -80,6 +88,7 @@ struct HeadDecayMemory : CommonTiles<Element> {
   int head;
   int range_index;
   BackwardBarriers barriers;
+  TurnGains gains[2];
 
   DELTARELAY_DEVICE TilePair<E>& queries(unsigned turn) { return this->q[turn % 2]; }
   DELTARELAY_DEVICE TilePair<E>& keys(unsigned turn) { return this->k[turn % 2]; }
@@ -112,6 +121,7 @@ struct ChannelDecayMemory : CommonTiles<Element> {
   int head;
   int range_index;
   BackwardBarriers barriers;
+  TurnGains gains[2];
 
   DELTARELAY_DEVICE TilePair<E>& queries(unsigned /*turn*/) { return decayed_queries; }
   DELTARELAY_DEVICE TilePair<E>& keys(unsigned /*turn*/) { return decayed_keys; }

@@ -1,7 +1,7 @@
 // The four warps that move the backward kernel's data, each with a job of its own.
 #pragma once
 
-#include "cuda/delta_rule/hopper/backward_memory.cuh"
+#include "cuda/delta_rule/hopper/backward_gains.cuh"
 
 namespace deltarelay::cuda::hopper {
 
@@ -120,16 +120,24 @@ DELTARELAY_DEVICE void store_key_gradients(const BackwardContext<Memory>& contex
 /// A turn's place, and the factors of each token from what the forward saved.
 template <class Memory>
 DELTARELAY_DEVICE void load_scalars(const BackwardContext<Memory>& context, const PieceStep& step, int turn) {
+  using E = typename Memory::E;
   const Chunk& chunk = step.chunk;
   if (lane_index() == 0) context.memory.steps[turn % 2] = step;
   if (chunk.length == 0) return arrive_as_warp(context.memory.barriers.scalars_ready[turn % 2]);
   const SavedToken* saved = saved_tokens(context.arguments.saved, context.problem, chunk, context.head());
   const float last = saved[chunk.length - 1].log2_decay;
   TokenScales& scales = context.memory.scales(turn);
+  [[maybe_unused]] bool any_gain = false;
   DELTARELAY_UNROLL
   for (int token = 0; token < kChunk; token += kWarp) {
     const int own = token + lane_index();
-    const SavedToken values = own < chunk.length ? saved[own] : SavedToken{0, 0, 0, last};
+    SavedToken values = own < chunk.length ? saved[own] : SavedToken{0, 0, 0, last};
+    if constexpr (kNeedsGains<E>) {
+      const float gains[] = {paired_norm_gain(values.query_norm), paired_norm_gain(values.key_norm)};
+      any_gain |= gains[0] != 1 || gains[1] != 1;
+      values.query_norm *= gains[0];
+      values.key_norm *= gains[1];
+    }
     set_scales<Memory::kPerChannel>(scales, own, values, context.problem.scale, last);
     if constexpr (!Memory::kPerChannel) {
       HeadScalars& scalars = context.memory.scalars[turn % 2];
@@ -137,6 +145,11 @@ DELTARELAY_DEVICE void load_scalars(const BackwardContext<Memory>& context, cons
       scalars.query_norm[own] = values.query_norm;
       scalars.key_norm[own] = values.key_norm;
     }
+  }
+  if constexpr (kNeedsGains<E>) {
+    const TurnGains gains{gains_of<E>(context.arguments.peaks, context.problem, step.document, context.head()),
+                          __ballot_sync(kAllLanes, any_gain) != 0};
+    if (lane_index() == 0) context.memory.gains[turn % 2] = gains;
   }
   arrive_as_warp(context.memory.barriers.scalars_ready[turn % 2]);
 }
@@ -188,6 +201,7 @@ DELTARELAY_DEVICE void move_scalars(const BackwardContext<Memory>& context, Back
     cursor.advance();
     load_scalars(context, cursor.step(), turn + 1);
     context.memory.barriers.gradients_ready[turn % 2].wait(turn / 2);
+    const float undo = turn_gains(context.memory, turn).undo();
     float grad_gate[2] = {};
     if constexpr (!Memory::kPerChannel) {
       head_gate_gradient(grad_gate, context.memory.sums[turn % 2],
@@ -202,7 +216,7 @@ DELTARELAY_DEVICE void move_scalars(const BackwardContext<Memory>& context, Back
         grad_beta = context.memory.scales(turn).beta[token];
       } else {
         for (const auto& share : context.memory.sums[turn % 2].beta) grad_beta += share[token];
-        float gradient[1] = {token % 2 == 0 ? grad_gate[0] : grad_gate[1]};
+        float gradient[1] = {(token % 2 == 0 ? grad_gate[0] : grad_gate[1]) * undo};
         if (gate.active()) {
           float x[1] = {token_value(problem.g, chunk, head, token) + gate.bias(problem, head)};
           gate.backward(x, gradient);
@@ -213,7 +227,8 @@ DELTARELAY_DEVICE void move_scalars(const BackwardContext<Memory>& context, Back
       }
       if (problem.beta_sigmoid_scale != 0)
         grad_beta *= beta_slope(problem, token_value(problem.beta, chunk, head, token));
-      store_float(gradients.beta.data, gradients.beta.dtype, offset_of(gradients.beta, chunk, head, token), grad_beta);
+      store_float(gradients.beta.data, gradients.beta.dtype, offset_of(gradients.beta, chunk, head, token),
+                  grad_beta * undo);
     }
     __syncwarp();
   }

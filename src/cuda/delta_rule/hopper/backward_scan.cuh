@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cuda/delta_rule/channel_gradients.cuh"
-#include "cuda/delta_rule/hopper/backward_memory.cuh"
+#include "cuda/delta_rule/hopper/backward_gains.cuh"
 #include "cuda/delta_rule/split_gradient.cuh"
 
 namespace deltarelay::cuda::hopper {
@@ -16,6 +16,7 @@ DELTARELAY_DEVICE void receive_chunk(const BackwardContext<Memory>& context, uns
   Memory& memory = context.memory;
   const Role role = context.role;
   memory.barriers.keys_loaded[turn % 2].wait(turn / 2);
+  if constexpr (kNeedsGains<typename Memory::E>) apply_gains(context, turn);
 
   if (chunk.length == kChunk && !chunk.starts_document) return;
   if (chunk.starts_document) {
@@ -24,7 +25,7 @@ DELTARELAY_DEVICE void receive_chunk(const BackwardContext<Memory>& context, uns
     DELTARELAY_NO_UNROLL
     for (int half = 0; half < 2; ++half) {
       WarpRows<1, true> rows;
-      rows.load(initial, role.index() * kBlock, half * kTile);
+      rows.load(initial, role.index() * kBlock, half * kTile, turn_gains(memory, turn).values);
       store_rows(memory.state[role.group][half], role.warp, rows.strips[0]);
     }
   }
@@ -157,7 +158,7 @@ DELTARELAY_DEVICE float2 scan_step(const BackwardContext<Memory>& context, State
   }
   store_columns(memory.grad_values[half], warp, gradient);
   fence_shared_for_async();
-  arrive_as_warp(memory.barriers.grad_values_ready);
+  if (turn_gains(memory, turn).gradients == 1) arrive_as_warp(memory.barriers.grad_values_ready);
   return grad_beta;
 }
 

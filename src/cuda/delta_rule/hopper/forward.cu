@@ -22,10 +22,11 @@ struct OutputConsumer {
   }
 
   /// Returns whether the piece has ended.
-  DELTARELAY_DEVICE static bool step(const Turn<Config>& turn, State& state) {
+  DELTARELAY_DEVICE static bool step(const Turn<Config>& turn, State& state, float gain) {
     const auto save = [&] { save_state(turn); };
     Strip output;
-    forward_step(turn, state, output, turn.saving(), save);
+    forward_step(turn, state, output, turn.saving(), save, gain);
+    for (Block& block : output) block = block * inverse_of(gain);
     const bool last = turn.ticket().step.last;
     store_columns(turn.stage().values[turn.role.group], turn.role.warp, output);
     fence_shared_for_async();
@@ -38,14 +39,17 @@ struct OutputConsumer {
     pass_empty_documents(turn.problem, boundaries, turn.range_index(), turn.head(), turn.first_row());
     wait_for_previous_kernel();
     for (; turn.exists(); ++turn.number) {
+      const float gain =
+          gains_of<E>(turn.arguments.peaks, turn.problem, turn.ticket().step.document, turn.head()).values;
       State state;
       state.load(inflow_of(boundaries, turn.ticket().step.piece(), Flow::forward, turn.range_index(), turn.head())
                      .transposed(),
-                 turn.first_row());
-      for (; !step(turn, state); ++turn.number) turn.release();
+                 turn.first_row(), 0, gain);
+      for (; !step(turn, state, gain); ++turn.number) turn.release();
       const Piece piece = turn.ticket().step.piece();
       turn.release();
-      state.store(outflow_of(boundaries, piece, Flow::forward, turn.head()).transposed(), turn.first_row());
+      state.store(outflow_of(boundaries, piece, Flow::forward, turn.head()).transposed(), turn.first_row(), 0,
+                  inverse_of(gain));
     }
   }
 };

@@ -6,9 +6,10 @@
 namespace deltarelay::cuda::hopper {
 
 /// One product at a time, with the state fed through shared memory. Where `saving`, `save()` finds the rounded entry
-/// state in its tiles.
+/// state in its tiles. The state and the output are `gain` times too large.
 template <class Config, class Save>
-DELTARELAY_DEVICE void forward_step(const Turn<Config>& turn, State& state, Strip& output, bool saving, Save save) {
+DELTARELAY_DEVICE void forward_step(const Turn<Config>& turn, State& state, Strip& output, bool saving, Save save,
+                                    float gain = 1) {
   const TokenScales& scales = turn.scalars().scales;
   auto& rounded = turn.rounded_state();
   const auto factors = [](const float* of, int b) { return column_values(of + b * kBlock); };
@@ -31,7 +32,7 @@ DELTARELAY_DEVICE void forward_step(const Turn<Config>& turn, State& state, Stri
   const auto residual = [&](int b) {
     const Block read = update[b] * factors(scales.read, b);
     if constexpr (Config::kSummary) return read;
-    return read + widen(turn.stage().values[turn.role.group].load_transposed(b, turn.role.warp));
+    return read + widen(turn.stage().values[turn.role.group].load_transposed(b, turn.role.warp)) * gain;
   };
 
   // U = T diag(beta) R = W + diag(beta) N W, as in `to_update`

@@ -47,6 +47,7 @@ struct ScanArguments {
   Boundaries boundaries;
   Summaries summaries;
   Saved saved;
+  const Peaks* peaks = nullptr;
 };
 
 struct BackwardArguments {
@@ -64,6 +65,7 @@ struct BackwardArguments {
   Saved saved;
   Gradients gradients;
   int* progress = nullptr;  ///< [ranges, HV], zero at launch: the chunks whose dq and dk each block has added.
+  const Peaks* peaks = nullptr;
 };
 
 void scan_outputs(const ScanArguments& arguments, void* stream);

@@ -97,6 +97,7 @@ struct Pass {
   Problem problem;
   TokenTensor grad_output;
   FoldArguments fold;
+  PeakArguments peaks;
   Saved saved;
   int parts = 1;
   bool summarized = false;  ///< Whether the ranges' summaries stand ready.
@@ -120,6 +121,7 @@ struct Pass {
   /// Starts the pass with its copies and its summaries, and returns the arguments of a scan in its direction.
   ScanArguments start(void* stream) const {
     repacker.copy_inputs(stream);
+    find_peaks(peaks, stream);
     const bool forward = fold.summaries.flow == Flow::forward;
     const ScanArguments scan{.q = map_of(problem.q, problem),
                              .k = map_of(problem.k, problem),
@@ -128,7 +130,8 @@ struct Pass {
                              .problem = problem,
                              .boundaries = fold.boundaries,
                              .summaries = fold.summaries,
-                             .saved = saved};
+                             .saved = saved,
+                             .peaks = peaks.peaks};
     if (fold.summaries.whole_documents || problem.schedule.cuts_documents()) {
       if (!summarized) summarize(scan, stream);
       fold_summaries(fold, stream);
@@ -180,7 +183,8 @@ struct BackwardPass : Pass {
                                       .initial_state = initial_state,
                                       .saved = saved,
                                       .gradients = gradients,
-                                      .progress = progress};
+                                      .progress = progress,
+                                      .peaks = peaks.peaks};
     (problem.decay_per_channel ? backward_kda : backward_gdn)(arguments, stream);
     sum_parameter_shares(parameters, stream);
     repacker.copy_outputs(stream);
@@ -204,6 +208,7 @@ struct Family {
     pass.fold = plan_scan(pass.problem, params.problem, Flow::forward, params.initial_state, params.final_state, arena,
                           params.range_summaries, pass.parts);
     pass.summarized = params.range_summaries.bytes > 0;
+    pass.peaks = plan_peaks(pass.problem, params.problem.k.dtype, params.initial_state, arena);
     pass.output = token_tensor(pass.repacker.output(params.output));
     Arena saved_arena(params.save_for_backward ? params.saved : Buffer{});
     pass.saved = take_saved(params.problem, saved_arena);
@@ -215,6 +220,8 @@ struct Family {
     pass.fold = plan_scan(pass.problem, params.problem, Flow::backward, params.grad_final_state,
                           params.grad_initial_state, arena, params.range_summaries, pass.parts);
     pass.summarized = params.range_summaries.bytes > 0;
+    pass.peaks = plan_peaks(pass.problem, params.problem.k.dtype, params.initial_state, arena, pass.grad_output,
+                            params.grad_final_state);
     pass.initial_state = state_tensor(params.initial_state);
     Arena saved_arena(params.saved);
     pass.saved = take_saved(params.problem, saved_arena);

@@ -67,6 +67,26 @@ DELTARELAY_DEVICE void save_rows(const ScanContext<Config>& context, const Chunk
   commit_stores();
 }
 
+/// Where a key needs a `norm_gain`, applies that to its scales and its rows of K+ and Ke.
+template <class Config>
+DELTARELAY_DEVICE void apply_norm_gains(const ScanContext<Config>& context, unsigned turn) {
+  ScanMemory<Config>& memory = context.memory;
+  const float* norms = memory.tokens(turn).key_norm;
+  const bool needed = norm_gain(norms[lane_index()]) != 1 || norm_gain(norms[kWarp + lane_index()]) != 1;
+  if (__ballot_sync(kAllLanes, needed) == 0) [[likely]]
+    return;
+  context.role.sync();
+  TokenScales& scales = memory.scalars[turn % 2].scales;
+  const int token = thread_index() % kChunk;
+  float* factors = context.role.warp < 2 ? scales.read : scales.write;
+  factors[token] *= norm_gain(norms[token]);
+  DELTARELAY_NO_UNROLL
+  for (int i = 0; i < (Config::kPerChannel ? 4 : 2); ++i) {
+    auto& tiles = i < 2 ? memory.keys(turn) : memory.exit_keys(turn);
+    multiply_rows(tiles[i % 2], [&](int row) { return inverse_of(norm_gain(norms[row])); });
+  }
+}
+
 /// The producer's last step.
 template <class Config>
 DELTARELAY_DEVICE void hand_over(const ScanContext<Config>& context, unsigned turn) {
@@ -78,6 +98,7 @@ DELTARELAY_DEVICE void hand_over(const ScanContext<Config>& context, unsigned tu
     if (Config::kLoadsTriangles) clear_tail(memory.stages[turn % 2].inverse, length);
     if (Config::kLoadsTriangles) clear_tail(memory.stages[turn % 2].scores, length);
   }
+  if constexpr (kNeedsGains<typename Config::E>) apply_norm_gains(context, turn);
   fence_shared_for_async();
   arrive_as_warp(memory.prepared[turn]);
   if (context.saving()) save_rows(context, chunk, turn);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/delta_rule/activations.cuh"
+#include "cuda/delta_rule/gains.cuh"
 #include "cuda/delta_rule/hopper/kernels.h"
 #include "cuda/delta_rule/hopper/products.cuh"
 #include "cuda/delta_rule/states.cuh"
