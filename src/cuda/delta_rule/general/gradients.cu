@@ -2,6 +2,7 @@
 // with the same decay in every channel.
 #include "cuda/delta_rule/channel_gate.cuh"
 #include "cuda/delta_rule/channel_gradients.cuh"
+#include "cuda/delta_rule/gains.cuh"
 #include "cuda/delta_rule/general/kernels.h"
 #include "cuda/delta_rule/general/tile_stream.cuh"
 #include "cuda/delta_rule/states.cuh"
@@ -12,12 +13,17 @@ namespace {
 
 constexpr int kMaxTiles = kMaxHeadDim / kTile;
 
+/// dP and dA take bfloat16, for its range. Where keys are alike their terms cancel in dg, so float16 inputs get a
+/// second part.
+template <class E>
+constexpr int kPairParts = std::is_same_v<E, Float16> ? 2 : 1;
+
 template <class E>
 struct GradientMemory {
   // Tiles: (dO, Y, Z) for each value tile; then for each key tile, (S, dS', dO, Y, Z) for each value tile, q and k.
-  TileRing<E, kIsFloat<E> ? 2 : 6, 3 * kMaxTiles + kMaxTiles*(5 * kMaxTiles + 2)> ring;
-  Tile<PairType<E>> query_key;
-  Tile<PairType<E>> key_key;
+  TileRing<E, kIsFloat<E> ? 2 : 7 - kPairParts<E>, 3 * kMaxTiles + kMaxTiles*(5 * kMaxTiles + 2)> ring;
+  Tile<PairType<E>> query_key[kPairParts<E>];
+  Tile<PairType<E>> key_key[kPairParts<E>];
   Tile<E> staging;
   float diagonal[kChunk];
   float query_factors[kChunk];
@@ -32,6 +38,7 @@ struct Task {
   int head;
   int warp;
   int value_tiles;
+  Gains gains;  ///< S and Z come with that of the values, dS' and Y with that of the gradients, and dO with none.
 
   template <class E>
   [[nodiscard]] DELTARELAY_DEVICE Panel<E> panel(const TokenTensor& tensor, int own_head, int tile) const {
@@ -61,6 +68,16 @@ struct Task {
   }
 };
 
+/// Zero where `keep(e)` is false.
+template <class E, int kParts, class Predicate>
+DELTARELAY_DEVICE void store_parts(Tile<E> (&parts)[kParts], int row, int column, Block block, Predicate keep) {
+  for_each_block<kParts>([&](int i) {
+    const Operand<E> rounded = round_to<E>(block);
+    parts[i].store(row, column, select(rounded, keep));
+    block = block - widen(rounded);
+  });
+}
+
 /// dP = lower(dO U^T), dA = -strict_lower(dV U^T), both for q and k as they came, and d(beta) = rowsum(Y Z).
 template <class E, class Stream>
 DELTARELAY_DEVICE void product_gradients(const Task& task, Stream& stream, GradientMemory<E>& memory) {
@@ -83,6 +100,7 @@ DELTARELAY_DEVICE void product_gradients(const Task& task, Stream& stream, Gradi
       });
     });
   }
+  for (Block& block : key_key) block = block * task.gains.undo();
   const Problem& problem = task.arguments.problem;
   const int first_row = task.warp * kBlock;
   visit_diagonal(pick_block(key_key, task.warp), [&](int row, float gradient) {
@@ -100,18 +118,18 @@ DELTARELAY_DEVICE void product_gradients(const Task& task, Stream& stream, Gradi
     const auto before_diagonal = [&](int e) { return b * kBlock + block_column(e) < first_row + block_row(e); };
     const Block for_queries = query_key[b] * columns * row_values(memory.query_factors + first_row);
     const Block for_keys = key_key[b] * columns * row_values(memory.update_factors + first_row) * -1.0F;
-    memory.query_key.store(task.warp, b, select(round_to<PairType<E>>(for_queries), before_diagonal));
-    memory.key_key.store(task.warp, b, select(round_to<PairType<E>>(for_keys), before_diagonal));
+    store_parts(memory.query_key, task.warp, b, for_queries, before_diagonal);
+    store_parts(memory.key_key, task.warp, b, for_keys, before_diagonal);
   });
 }
 
 /// This warp's channels of one tile of S or dS'. At a document's edge they come from the caller's float32 state.
 template <class E>
 DELTARELAY_DEVICE void load_state(OperandStrip<E>& state, const Tile<E>& tile, const Matrix& edge, int channel,
-                                  int column) {
+                                  int column, float gain) {
   if (edge.present()) {
     WarpRows<1> rows;
-    rows.load(edge, channel, column);
+    rows.load(edge, channel, column, gain);
     round_strip(state, rows.strips[0]);
   } else {
     for_each_block([&](int b) { state[b] = tile.load_transposed(b, thread_index() / kWarp); });
@@ -130,19 +148,21 @@ DELTARELAY_DEVICE RowValues state_gradients(ChannelGradients& d, const Task& tas
     OperandStrip<E> grad_state;
     load_state(state, stream.next(),
                piece.starts_document ? matrix_of(arguments.initial_state, piece.document, task.head) : Matrix{},
-               channel, tile * kTile);
+               channel, tile * kTile, task.gains.values);
     load_state(grad_state, stream.next(),
                piece.ends_document ? matrix_of(arguments.grad_final_state, piece.document, task.head) : Matrix{},
-               channel, tile * kTile);
+               channel, tile * kTile, task.gains.gradients);
     for_each_block([&](int b) { add_row_products(state_products, widen(state[b]), widen(grad_state[b])); });
     add_times_transpose(d.query, state, stream.next());
     add_times_transpose(d.key, state, stream.next());
     add_times_transpose(d.exit_key, grad_state, stream.next());
   }
+  const float undo = task.gains.undo();
   scale_columns(d.query, memory.query_factors);
-  for_each_block([&](int b) { d.key[b] = d.key[b] * column_values(memory.update_factors + b * kBlock) * -1.0F; });
+  for_each_block([&](int b) { d.key[b] = d.key[b] * column_values(memory.update_factors + b * kBlock) * -undo; });
   scale_columns(d.exit_key, memory.update_factors);
-  return state_products;
+  for (Block& block : d.exit_key) block = block * undo;
+  return state_products * RowValues{undo, undo};
 }
 
 template <class E, class Stream>
@@ -159,7 +179,7 @@ DELTARELAY_DEVICE void key_tile_gradients(const Task& task, int tile, Stream& st
   const Tile<E>& queries = stream.next();
   for_each_block([&](int b) { memory.staging.store(b, task.warp, queries.load(b, task.warp)); });
   const Tile<E>& keys = stream.next();
-  channel_gradients<PairType<E>>(
+  channel_gradients<PairType<E>, kPairParts<E>>(
       d, decay, state_products, {memory.query_key, memory.key_key, memory.diagonal},
       [&](int b) { return memory.staging.load_transposed(b, task.warp); },
       [&](int b) { return keys.load_transposed(b, task.warp); },
@@ -178,8 +198,14 @@ __global__ void __launch_bounds__(kWarpgroup) gradient_kernel(const __grid_const
   const Problem& problem = arguments.problem;
   const Piece piece = piece_at(problem.schedule, block_index() / problem.value_heads);
   if (piece.tokens == 0) return;
-  const Task task{
-      arguments, piece, piece.chunk(0), block_index() % problem.value_heads, warp_index(), tiles_of(problem.value_dim)};
+  const int head = block_index() % problem.value_heads;
+  const Task task{arguments,
+                  piece,
+                  piece.chunk(0),
+                  head,
+                  warp_index(),
+                  tiles_of(problem.value_dim),
+                  gains_of<E>(arguments.peaks, problem, piece.document, head)};
   auto& memory = shared_memory<GradientMemory<E>>();
   const int key_tiles = tiles_of(problem.key_dim);
   TileStream stream(
@@ -189,7 +215,7 @@ __global__ void __launch_bounds__(kWarpgroup) gradient_kernel(const __grid_const
   if (token < kChunk) {
     const int64_t record = block_index();
     const float key_factor = arguments.prepared.norms[(2 * record + 1) * kChunk + token];
-    memory.query_factors[token] = arguments.prepared.norms[2 * record * kChunk + token];
+    memory.query_factors[token] = arguments.prepared.norms[2 * record * kChunk + token] * inverse_of(task.gains.values);
     memory.update_factors[token] = key_factor * arguments.prepared.scalars[record * kChunkScalars + token];
   }
 
