@@ -198,7 +198,9 @@ def test_every_operator_passes_opcheck(device, rule):
         if operator.name().endswith("backward"):
             arguments = [x.detach() if isinstance(x, torch.Tensor) else x for x in arguments]
         with cases.poisoned_allocations():  # The gaps in what a forward saves are compared too.
-            torch.library.opcheck(operator, tuple(arguments))
+            # Eager code gets an expanded gradient, which takes another kernel of the mixer's norm on a GPU.
+            limits = {"rtol": FLOAT32, "atol": 1e-5} if "mixer" in operator.name() else {}
+            torch.library.opcheck(operator, tuple(arguments), **limits)
 
 
 @pytest.mark.gpu

@@ -34,7 +34,8 @@ def no_collective_is_left():
 
 
 def with_offset(x):
-    return x.new_zeros(x.numel() + 3)[3:].view(x.shape).detach()
+    """Aligned like a new tensor, since a GPU's bits may depend on that."""
+    return x.new_zeros(x.numel() + 64)[64:].view(x.shape).detach()
 
 
 def pending(x):
