@@ -92,7 +92,7 @@ std::size_t largest_workspace(int ranks, const char* method) {
   std::size_t largest = 0;
   for (int rank = 0; rank < ranks; ++rank) {
     const Context context(TensorView::contiguous(boundaries.data(), DType::int64, {}, {2}),
-                          std::make_shared<Echo>(rank, ranks), {.attention_method = method});
+                          std::make_shared<Echo>(rank, ranks), {.attention_method = method, .watch_calls = false});
     local.inputs.context = &context;
     largest = std::max(largest, workspace_bytes(local, 1));
   }
