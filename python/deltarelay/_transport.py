@@ -9,7 +9,7 @@ from weakref import WeakSet, finalize
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils.dlpack import from_dlpack, to_dlpack
+from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
 Messages = list[tuple[int, Tensor]]  # The peer's rank within the group, and flat uint8 memory.
 
