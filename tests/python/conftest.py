@@ -1,4 +1,5 @@
 import fcntl
+import os
 
 import pytest
 import torch
@@ -6,6 +7,8 @@ from hypothesis import HealthCheck, Phase, settings
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from deltarelay import _native
+
+os.environ["HF_HUB_OFFLINE"] = "1"  # TRL would send telemetry, and transformers look for kernels.
 
 _DRAWS = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 # A GPU has more kernels to reach, and its host more cores for the oracle.

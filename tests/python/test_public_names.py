@@ -58,8 +58,10 @@ compat.flash_attention_score(query, key, value, *, real_shift=None, drop_mask=No
     attn_mask=None, prefix=None, actual_seq_qlen=None, actual_seq_kvlen=None, head_num=None, keep_prob=1.0,
     scale_value=1.0, pre_tokens=2147483647, next_tokens=2147483647, inner_precise=0, input_layout='TND',
     sparse_mode=0)
+hf.context_parallel(trainer)
 hf.disable(model)
 hf.enable(model, *, group=None, low_memory=False, slice_tokens=8192)
+hf.register_family(*, decoder, recurrence, attention, project, weights, output='out_proj')
 hf.shard_batch(model, batch, **options)
 hf.token_logprobs(model, batch, *, temperature=1.0, **options)
 hf.unshard(local, batch, cp_context)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from .._attention import varlen_attention
-from ._documents import Documents
+from ._documents import OP, Documents
 from ._slices import Slice
 
 IMPLEMENTATION = "deltarelay"
@@ -33,15 +33,20 @@ def attention_forward(
         result: tuple[Tensor, Any] = function(stock.layer, query, key, value, mask, dropout=dropout, **others)
         return result
     if dropout:
-        raise ValueError(f"deltarelay.hf: attention_dropout must be 0 in training, got {dropout}")
+        raise ValueError(f"{OP}: attention_dropout must be 0 in training, got {dropout}")
+    for name in ("softcap", "s_aux", "position_bias"):
+        if others.get(name) is not None:
+            raise ValueError(f"{OP}: attention must be a plain softmax, got one with {name}")
+    scale, window = others.get("scaling"), others.get("sliding_window")
+    reach = None if window is None else window - 1
     batch, _, tokens, _ = query.shape
     # A static cache returns all of its room. Under autocast, rotary embeddings widen the queries and keys.
     q, k, v = (x[:, :, :tokens].transpose(1, 2).to(value.dtype) for x in (query, key, value))
     if not isinstance(mask, Documents):
-        return mask.attend(q, k, v, others.get("scaling")), None
+        return mask.attend(q, k, v, scale, reach), None
     q, k, v = (x.flatten(0, 1) for x in (q, k, v))
     output = varlen_attention(
-        q, k, v, mask.boundaries_on(q.device), causal=True, scale=others.get("scaling"), cp_context=mask.context
+        q, k, v, mask.boundaries_on(q.device), causal=True, window=(reach, None), scale=scale, cp_context=mask.context
     )
     assert isinstance(output, Tensor)
     return output.unflatten(0, (batch, tokens)), None

@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._context import Context, build_cp_context
 from .._tracing import untraced
 from ._cache import cache_among, has_history
-from ._documents import OP, Documents, find_starts, require_plain_mask, text_positions
-from ._forwards import Forward
+from ._documents import (
+    ATTENTION_TYPES,
+    OP,
+    Documents,
+    find_starts,
+    require_every_row,
+    require_plain_mask,
+    text_positions,
+)
+from ._forwards import Forward, reinstate_forwards
 from ._layers import Slicing, sliced_decoder
 
 
@@ -28,12 +37,32 @@ class Switch(NamedTuple):
         """A token's logits take about twice the memory of its activations in a layer."""
         return -(-self.slice_tokens // 2)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Switch:
+        """A copy of a model shares its group."""
+        return self
+
 
 def decoder_forward(
-    stock: Forward, names: tuple[str, ...], decoder: Any, switch: Switch, /, *given: Any, **arguments: Any
+    stock: Forward,
+    names: tuple[str, ...],
+    decoder: Any,
+    switch: Switch,
+    recurrences: Sequence[nn.Module],
+    /,
+    *given: Any,
+    **arguments: Any,
 ) -> Any:
     """`names` are those of the stock forward's positional parameters."""
+    reinstate_forwards(recurrences)
     arguments.update(zip(names, given, strict=False))
+    routers = arguments.pop("cp_routers", None)
+    result = _forward(stock, decoder, switch, arguments)
+    if routers is not None:
+        routers.logits = result.get("router_logits")
+    return result
+
+
+def _forward(stock: Forward, decoder: Any, switch: Switch, arguments: dict[str, Any]) -> Any:
     group = switch.group
     context, cache, mask = arguments.pop("cp_context", None), cache_among(arguments), arguments.get("attention_mask")
     tokens = arguments.get("inputs_embeds") if arguments.get("input_ids") is None else arguments["input_ids"]
@@ -69,10 +98,10 @@ def decoder_forward(
             return untraced(sliced_decoder, decoder, stock, slicing, arguments)
         if documents.packed:
             arguments["use_cache"] = False
-        attention_mask = mask.get("full_attention") if isinstance(mask, dict) else mask if prepared else documents
-        if attention_mask is None and documents.packed:
-            attention_mask = documents
-        arguments["attention_mask"] = {"linear_attention": documents, "full_attention": attention_mask}
+        arguments["attention_mask"] = masks = {"linear_attention": documents}
+        for kind in ATTENTION_TYPES:
+            own: Any = mask.get(kind) if isinstance(mask, dict) else mask if prepared else documents
+            masks[kind] = documents if own is None and documents.packed else own
     return stock(**arguments)
 
 
@@ -122,6 +151,8 @@ def _documents_of(
     batch, length = tokens.shape[:2]
     if cu_seqlens is not None:
         require_plain_mask(OP, mask)
+        if cu_seqlens.is_cpu and not torch.compiler.is_compiling():
+            require_every_row(OP, cu_seqlens, batch, length)
         return Documents(cu_seqlens, packed=bool(cu_seqlens.shape[0] - 1 > batch) or batch > 1)
     if positions is None and mask is None:
         return Documents(torch.arange(batch + 1, device=tokens.device) * length, packed=False)

@@ -11,6 +11,8 @@ from .._context import Context
 
 OP = "deltarelay.hf"
 IGNORED_LABEL = -100
+ATTENTION_TYPES = "full_attention", "sliding_attention"
+LAYER_TYPES = "linear_attention", *ATTENTION_TYPES
 
 
 class Documents:
@@ -110,3 +112,17 @@ def first_tokens(op: str, cu_seqlens: Tensor, tokens: int) -> Tensor:
     first = torch.zeros(int(bounds[-1]) + 1, dtype=torch.bool, device="cpu")
     first[bounds] = True
     return first[:-1]
+
+
+def require_every_row(op: str, cu_seqlens: Tensor, batch: int, length: int) -> None:
+    """Boundaries that were meant for each row would turn all rows but the first into padding."""
+    if batch > 1 and cu_seqlens[-1] <= (batch - 1) * length:
+        raise ValueError(
+            f"{op}: cu_seq_lens_q must count through all {batch} rows of {length} tokens,"
+            f" got an end at {int(cu_seqlens[-1])}"
+        )
+
+
+def next_labels(labels: Tensor, ignored: int = IGNORED_LABEL) -> Tensor:
+    """What each position of a row predicts."""
+    return torch.nn.functional.pad(labels[..., 1:], (0, 1), value=ignored)

@@ -1,8 +1,8 @@
-"""What differs between the models: their classes, and the projections around the convolution and the recurrence."""
+"""What differs between the models: their classes, and the projections and weights around the mixer."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -40,48 +40,126 @@ def _kimi_linear(layer: Any, x: Tensor) -> Projections:
     return Projections(_joined(layer, x), g, layer.b_proj(x), layer.g_b_proj(layer.g_a_proj(x)))
 
 
-class Family(NamedTuple):
-    """The strings name the model's folder in transformers, three of its classes, and two parts of a recurrent layer."""
+def _bailing_hybrid(layer: Any, x: Tensor) -> Projections:
+    g = layer.forget_gate.f_proj(x).unflatten(-1, (layer.num_heads, layer.head_dim))
+    return Projections(_joined(layer, x), g, layer.b_proj(x), layer.g_proj(x))
 
-    folder: str
+
+def _weights(layer: Any, gate: Any, norm: Any) -> dict[str, Any]:
+    return {
+        "conv_weight": layer.conv1d.weight.squeeze(1),
+        "conv_bias": layer.conv1d.bias,
+        "A_log": gate.A_log,
+        "dt_bias": gate.dt_bias,
+        "allow_neg_eigval": getattr(layer, "allow_neg_eigval", False),
+        "norm_weight": norm.weight,
+        "eps": norm.variance_epsilon,
+        "activation": norm.activation,
+    }
+
+
+def _qwen_weights(layer: Any) -> dict[str, Any]:
+    return _weights(layer, layer, layer.norm) | {"key_heads": layer.key_dim // layer.head_k_dim}
+
+
+def _olmo_weights(layer: Any) -> dict[str, Any]:
+    return _weights(layer, layer, layer.o_norm) | {"key_heads": layer.key_dim // layer.head_k_dim}
+
+
+def _kimi_weights(layer: Any) -> dict[str, Any]:
+    return _weights(layer, layer.forget_gate, layer.o_norm)
+
+
+def _bailing_weights(layer: Any) -> dict[str, Any]:
+    gate = layer.forget_gate
+    return _kimi_weights(layer) | {"lower_bound": gate.lower_bound if gate.safe_gate else None}
+
+
+class Recurrence(NamedTuple):
+    """How a recurrent layer is built."""
+
+    project: Callable[[Any, Tensor], Sequence[Tensor]]
+    weights: Callable[[Any], Mapping[str, Any]]  # Keywords of `delta_mixer`.
+    output: str
+    parts: str = ""  # Its modules and parameters, in the releases that were tested.
+
+
+class Family(NamedTuple):
+    """Classes go by their full names, so that no model's module is imported."""
+
+    name: str
     decoder: str
     recurrence: str
     attention: str
-    project: Callable[[Any, Tensor], Projections]
-    norm: str = "norm"
-    output: str = "out_proj"
-    kda: bool = False
-
-    @property
-    def module(self) -> str:
-        return f"transformers.models.{self.folder}.modeling_{self.folder}"
-
-    def defines(self, name: str, module: nn.Module) -> bool:
-        """Subclasses count, since FSDP makes them."""
-        return any(each.__name__ == name and each.__module__ == self.module for each in type(module).__mro__)
+    layer: Recurrence
 
 
-FAMILIES = (
-    Family("qwen3_next", "Qwen3NextModel", "Qwen3NextGatedDeltaNet", "Qwen3NextAttention", _qwen3_next),
-    Family("qwen3_5", "Qwen3_5TextModel", "Qwen3_5GatedDeltaNet", "Qwen3_5Attention", _qwen3_5),
-    Family("qwen3_5_moe", "Qwen3_5MoeTextModel", "Qwen3_5MoeGatedDeltaNet", "Qwen3_5MoeAttention", _qwen3_5),
-    Family(
-        "kimi_linear",
-        "KimiLinearModel",
-        "KimiLinearDeltaAttention",
-        "KimiLinearAttention",
-        _kimi_linear,
-        norm="o_norm",
-        output="o_proj",
-        kda=True,
-    ),
-    Family(
-        "olmo_hybrid",
-        "OlmoHybridModel",
-        "OlmoHybridGatedDeltaNet",
-        "OlmoHybridAttention",
-        _olmo_hybrid,
-        norm="o_norm",
-        output="o_proj",
-    ),
+def is_a(name: str, module: nn.Module) -> bool:
+    """Subclasses count, since FSDP makes them."""
+    return any(_full_name(each) == name for each in type(module).__mro__)
+
+
+def _full_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def _of_transformers(folder: str, prefix: str, decoder: str, recurrence: str, layer: Recurrence) -> Family:
+    prefix = f"transformers.models.{folder}.modeling_{folder}.{prefix}"
+    return Family(folder, prefix + decoder, prefix + recurrence, f"{prefix}Attention", layer)
+
+
+_QWEN = "conv1d A_log dt_bias norm out_proj"
+_QKV = "q_proj k_proj v_proj b_proj conv1d o_norm o_proj"
+_KDA = f"{_QKV} forget_gate.A_log forget_gate.dt_bias"
+_QWEN3_NEXT = Recurrence(_qwen3_next, _qwen_weights, "out_proj", f"{_QWEN} in_proj_qkvz in_proj_ba")
+_QWEN3_5 = Recurrence(_qwen3_5, _qwen_weights, "out_proj", f"{_QWEN} in_proj_qkv in_proj_z in_proj_a in_proj_b")
+_OLMO = Recurrence(_olmo_hybrid, _olmo_weights, "o_proj", f"{_QKV} a_proj g_proj A_log dt_bias")
+_KIMI = Recurrence(
+    _kimi_linear, _kimi_weights, "o_proj", f"{_KDA} forget_gate.f_a_proj forget_gate.f_b_proj g_a_proj g_b_proj"
 )
+_BAILING = Recurrence(_bailing_hybrid, _bailing_weights, "o_proj", f"{_KDA} forget_gate.f_proj g_proj")
+
+FAMILIES = [
+    _of_transformers("qwen3_next", "Qwen3Next", "Model", "GatedDeltaNet", _QWEN3_NEXT),
+    _of_transformers("qwen3_5", "Qwen3_5", "TextModel", "GatedDeltaNet", _QWEN3_5),
+    _of_transformers("qwen3_5_moe", "Qwen3_5Moe", "TextModel", "GatedDeltaNet", _QWEN3_5),
+    _of_transformers("kimi_linear", "KimiLinear", "Model", "DeltaAttention", _KIMI),
+    _of_transformers("olmo_hybrid", "OlmoHybrid", "Model", "GatedDeltaNet", _OLMO),
+    _of_transformers("bailing_hybrid", "BailingHybrid", "Model", "DeltaAttention", _BAILING),
+    _of_transformers("lara_mini", "LaraMini", "Model", "GatedDeltaNet", _QWEN3_5),
+]
+
+
+def family_of(module: nn.Module) -> Family | None:
+    """Of a decoder. The latest to be registered wins."""
+    names = {_full_name(each) for each in type(module).__mro__}
+    return next((family for family in reversed(FAMILIES) if family.decoder in names), None)
+
+
+def register_family(
+    *,
+    decoder: type[nn.Module],
+    recurrence: type[nn.Module],
+    attention: type[nn.Module],
+    project: Callable[[Any, Tensor], Sequence[Tensor]],
+    weights: Callable[[Any], Mapping[str, Any]],
+    output: str = "out_proj",
+) -> None:
+    """Teaches `enable` another hybrid model that follows transformers' conventions.
+
+    Args:
+        decoder: the class of the stack of layers. It must take a dictionary of masks, by layer type.
+        recurrence: the class of the GDN or KDA layer.
+        attention: the class of the softmax attention layer. It must call transformers' `AttentionInterface`.
+        project: `project(layer, x)` gives the `qkv`, `g`, `beta` and `gate` of `delta_mixer`, token by token.
+        weights: `weights(layer)` gives its keywords, from `conv_weight` to `activation`.
+        output: the name of the recurrent layer's output projection.
+    """
+    for name, cls in {"decoder": decoder, "recurrence": recurrence, "attention": attention}.items():
+        if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
+            raise TypeError(f"register_family: {name} must be a subclass of torch.nn.Module, got {cls!r}")
+    for name, function in {"project": project, "weights": weights}.items():
+        if not callable(function):
+            raise TypeError(f"register_family: {name} must be a function, got {function!r}")
+    classes = _full_name(decoder), _full_name(recurrence), _full_name(attention)
+    FAMILIES.append(Family(decoder.__name__, *classes, Recurrence(project, weights, output)))

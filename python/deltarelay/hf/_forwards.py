@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial, update_wrapper
+from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
@@ -20,24 +22,73 @@ _WRAPPER: ContextVar[Forward] = ContextVar("deltarelay.hf.wrapped")
 
 def replace_forward(module: nn.Module, forward: Forward) -> None:
     attributes, name = vars(module), _forward_name(module)
-    attributes["_deltarelay_forward"], attributes[name] = (attributes.get(name), forward), forward
+    attributes["_deltarelay_forwards"] = *attributes.get("_deltarelay_forwards", ()), (attributes.get(name), forward)
+    attributes[name] = forward
+    attributes["_replicate_for_data_parallel"] = partial(_replica, module)
 
 
 def wrap_forward(module: nn.Module, wrapper: Forward, *leading: Any) -> None:
     """The forward becomes `wrapper(stock, names of its parameters, *leading, ...)`, and keeps its signature."""
     stock = getattr(module, _forward_name(module))
-    names = tuple(inspect.signature(type(module).forward).parameters)[1:]
-    replace_forward(module, update_wrapper(partial(wrapper, stock, names, *leading), stock, updated=()))
+    forward = partial(wrapper, stock, parameter_names(module), *leading)
+    replace_forward(module, update_wrapper(forward, stock, updated=()))
+
+
+def parameter_names(module: nn.Module) -> tuple[str, ...]:
+    return tuple(inspect.signature(type(module).forward).parameters)[1:]
+
+
+def is_outermost(module: nn.Module) -> bool:
+    """Whether the last forward that was put on the module from here is still there."""
+    attributes = vars(module)
+    return any(
+        attributes.get(_forward_name(module)) is ours for _, ours in attributes.get("_deltarelay_forwards", ())[-1:]
+    )
+
+
+def reinstate_forwards(modules: Sequence[nn.Module]) -> None:
+    """The package `kernels` gives a layer its class's forward, or another's, whenever a model changes its mode."""
+    for module in modules:
+        if isinstance(getattr(module, _forward_name(module)), MethodType):
+            untraced(_reinstate, module)
+
+
+def _reinstate(module: nn.Module) -> None:
+    attributes, name = vars(module), _forward_name(module)
+    is_of_a_class = re.fullmatch(r"\w+\.forward", getattr(module, name).__qualname__)  # Any other may call ours.
+    if is_of_a_class and "_deltarelay_forwards" in attributes:
+        attributes[name] = attributes["_deltarelay_forwards"][-1][1]
 
 
 def restore_forward(module: nn.Module, unless_replaced: bool) -> None:
     attributes, name = vars(module), _forward_name(module)
-    stock, ours = attributes.pop("_deltarelay_forward", (None, None))
-    if ours is None or (unless_replaced and attributes.get(name) is not ours):
+    replaced = attributes.pop("_deltarelay_forwards", ())
+    if not replaced:
         return
-    attributes[name] = stock or type(module).forward.__get__(module)
-    if name == "forward" and attributes[name] == type(module).forward.__get__(module):
+    del attributes["_replicate_for_data_parallel"]
+    for stock, ours in reversed(replaced):
+        if not unless_replaced or attributes.get(name) is ours:
+            attributes[name] = stock or type(module).forward.__get__(module)
+    if name == "forward" and attributes.get(name) == type(module).forward.__get__(module):
         del attributes[name]
+
+
+def _replica(module: nn.Module) -> nn.Module:
+    """`nn.DataParallel` copies a module's attributes, which would go on calling the original."""
+    replica: nn.Module = type(module)._replicate_for_data_parallel(module)
+
+    def rebound(x: Any) -> Any:
+        if isinstance(x, partial):
+            return update_wrapper(partial(x.func, *map(rebound, x.args), **x.keywords), x, updated=())
+        if isinstance(x, MethodType):
+            return MethodType(x.__func__, rebound(x.__self__))
+        return replica if x is module else x
+
+    attributes = vars(replica)
+    for name in attributes.keys() & {"forward", "_old_forward", "_replicate_for_data_parallel"}:
+        attributes[name] = rebound(attributes[name])
+    attributes["_deltarelay_forwards"] = tuple(tuple(map(rebound, pair)) for pair in attributes["_deltarelay_forwards"])
+    return replica
 
 
 @contextmanager

@@ -9,18 +9,19 @@ import torch
 from torch import Tensor
 
 from .._tracing import untraced
-from ._documents import IGNORED_LABEL, OP
+from ._documents import IGNORED_LABEL, OP, next_labels
 from ._forwards import Forward
 from ._head import sliced_loss, through_head
+from ._routers import router_weight
 
 
 def language_model_forward(
     stock: Forward, names: tuple[str, ...], model: Any, decoder: Any, /, *given: Any, **arguments: Any
 ) -> Any:
-    """`names` are those of the stock forward's positional parameters."""
+    """`names` are those of the stock forward's positional parameters. With `fused_lm_head`, TRL slices the head."""
     named = dict(zip(names, given, strict=False)) | arguments
     switch = vars(decoder).get("_deltarelay_switch")  # Within another package's wrapper, this forward outlasts it.
-    if switch is None or not switch.low_memory or named.get("labels") is None:
+    if switch is None or not switch.low_memory or named.get("labels") is None or named.get("fused_lm_head"):
         return stock(*given, **arguments)
     return untraced(_with_loss, stock, model, switch.logit_tokens, named)
 
@@ -35,8 +36,7 @@ def _with_loss(stock: Forward, model: Any, size: int, arguments: dict[str, Any])
     call = partial(stock, **arguments | {"use_cache": False}, return_dict=True)
     result, loss = through_head(model.lm_head, partial(sliced_loss, targets, size, count), call)
     if result.get("aux_loss") is not None:
-        owner = model if hasattr(model, "router_aux_loss_coef") else model.config.get_text_config()
-        loss = loss + owner.router_aux_loss_coef * result.aux_loss.to(loss.device)
+        loss = loss + router_weight(model) * result.aux_loss.to(loss.device)
     result = type(result)(**{**result, "loss": loss, "logits": None})
     return result.to_tuple() if as_tuple else result
 
@@ -46,7 +46,7 @@ def _targets(arguments: dict[str, Any]) -> tuple[Tensor, Tensor]:
     labels, targets = arguments.pop("labels"), arguments.pop("shift_labels", None)
     count, ignored = arguments.pop("num_items_in_batch", None), arguments.pop("ignore_index", IGNORED_LABEL)
     if targets is None:
-        targets = torch.nn.functional.pad(labels[..., 1:], (0, 1), value=ignored)
+        targets = next_labels(labels, ignored)
     counted = targets != ignored
     # Any other negative label becomes one past the vocabulary, which is refused in the same way.
     targets = torch.where(counted, targets.masked_fill(targets < 0, torch.iinfo(targets.dtype).max), -1)

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from .._checkpointing import keep_attention
 from .._context import Context
 from .._tracing import untraced
-from ._documents import OP, Documents, boundaries_of, first_tokens
+from ._documents import LAYER_TYPES, OP, Documents, boundaries_of, first_tokens
 from ._forwards import Forward, wrapped
 from ._slices import After, Before, InTurn, Reached, Slice, Span, joined
 
@@ -43,7 +43,7 @@ class Slicing:
 
 def sliced_decoder(decoder: Any, stock: Forward, slicing: Slicing, arguments: dict[str, Any]) -> Any:
     as_tuple = arguments.pop("return_dict", None) is False
-    masks = dict.fromkeys(("linear_attention", "full_attention"), slicing)
+    masks = dict.fromkeys(LAYER_TYPES, slicing)
     with ExitStack() as stack:
         stack.enter_context(wrapped(decoder.norm, partial(_sliced_norm, slicing.size)))
         for layer in slicing.checkpoints:

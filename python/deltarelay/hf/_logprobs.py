@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 from collections.abc import Mapping
 from functools import partial
@@ -11,8 +10,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from ._documents import IGNORED_LABEL
+from ._forwards import parameter_names
 from ._head import sliced_logprobs, through_head
-from ._sharding import Row
+from ._row import READ, Row, on_every_rank
 from ._switch import language_models, switch_of
 
 _OP = "token_logprobs"
@@ -26,7 +26,7 @@ def token_logprobs(model: nn.Module, batch: Mapping[str, Any], *, temperature: f
 
     Args:
         model: one that has been through `enable`.
-        batch: as for `shard_batch`. Only `input_ids` and what marks the documents are read. Images are refused.
+        batch: as for `shard_batch`. Only `input_ids`, images and what marks the documents are read.
         temperature: divides the logits.
         options: under a group, passed to `build_cp_context`.
 
@@ -38,23 +38,24 @@ def token_logprobs(model: nn.Module, batch: Mapping[str, Any], *, temperature: f
         raise ValueError(f"{_OP}: model must have one lm_head and have been through enable, got one that has not")
     if not 0 < temperature < math.inf:
         raise ValueError(f"{_OP}: temperature must be positive and finite, got {temperature}")
-    row = Row(_OP, batch)
-    for name in inspect.signature(type(owners[0]).forward).parameters:
-        if isinstance(batch.get(name), Tensor) and name not in row.tensors:
-            raise ValueError(f"{_OP}: batch must hold text alone, as input_ids, got {name}")
-    if len(row.boundaries) == 1:
-        raise ValueError(f"{_OP}: batch must have a token, got only padding")
-    inputs = row.inputs()
-    inputs["targets"] = row.shifted(inputs["input_ids"], IGNORED_LABEL)
-    if switch.group is not None:
-        inputs = row.shard(inputs, switch.group, options)
-    elif options:
+    if options and switch.group is None:
         raise ValueError(f"{_OP}: {', '.join(options)} must come with enable(model, group=...), got no group")
-    else:
-        inputs["cu_seq_lens_q"] = row.boundaries
+    row = on_every_rank(_OP, switch.group, partial(_checked_row, owners[0], batch))
+    targets = row.shifted(row.joined(row.tensors["input_ids"]), IGNORED_LABEL)
+    inputs = row.arguments({"targets": targets}, switch.group, options)
 
     function = partial(sliced_logprobs, inputs.pop("targets"), switch.logit_tokens, temperature)
     _, logprobs = through_head(owners[0].lm_head, function, partial(model, **inputs, use_cache=False, return_dict=True))
     if switch.group is not None:
         logprobs = inputs["cp_context"].gather(logprobs)
     return row.spread(logprobs.roll(1, 1))
+
+
+def _checked_row(model: nn.Module, batch: Mapping[str, Any]) -> Row:
+    row = Row(_OP, batch, model)
+    for name in parameter_names(model):
+        if isinstance(batch.get(name), Tensor) and name not in (*READ, "mm_token_type_ids"):
+            raise ValueError(f"{_OP}: batch must hold its text as input_ids, and its images as patches, got {name}")
+    if row.tokens == 0:
+        raise ValueError(f"{_OP}: batch must have a token, got only padding")
+    return row

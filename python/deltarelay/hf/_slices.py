@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from .._attention import varlen_attention
-from ._families import Projections
 
 Mix = Callable[..., tuple[Tensor, Any, Any]]  # `delta_mixer` with a layer's weights.
+Project = Callable[[], Sequence[Tensor]]  # Its four inputs.
 
 
 class Span(NamedTuple):
@@ -66,7 +66,7 @@ class InTurn:
         self._span, self._received = span, received
         self.handed_on: Sequence[Tensor] = ()
 
-    def recur(self, project: Callable[[], Projections], mix: Mix) -> Tensor:
+    def recur(self, project: Project, mix: Mix) -> Tensor:
         parts, outputs = self._span.parts(), []
         sizes = [part.tokens for part in parts]
         pieces = (x.split(sizes, 1) if len(parts) > 1 else (x,) for x in project())
@@ -84,15 +84,21 @@ class InTurn:
             self.handed_on = states if part.goes_on else ()
         return joined(outputs)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, reach: int | None) -> Tensor:
+        """A query sees `reach` keys before its own, or for None all."""
         span, earlier = self._span, self._received
         if span.goes_on:
             start = span.boundaries[-2]
             own = (x.contiguous() if start == 0 else x[:, start:].clone() for x in (k, v))
             self.handed_on = *(earlier if start == 0 else ()), *own
+            if reach is not None:
+                keys, values = joined(self.handed_on[0::2]), joined(self.handed_on[1::2])
+                self.handed_on = [x[:, max(x.shape[1] - reach, 0) :].clone() for x in (keys, values)]
         k, v = joined([*earlier[0::2], k]), joined([*earlier[1::2], v])
         boundaries = span.cu_seqlens(), span.cu_seqlens(k.shape[1] - q.shape[1])
-        return _attend(q, k, v, scale=scale, cu_seqlens_q=boundaries[0], cu_seqlens_k=boundaries[1])[0]
+        return _attend(
+            q, k, v, scale=scale, window=(reach, None), cu_seqlens_q=boundaries[0], cu_seqlens_k=boundaries[1]
+        )[0]
 
 
 class Reached(Exception):
@@ -105,11 +111,11 @@ class Reached(Exception):
 class Before:
     """Under a context, all of a rank's tokens meet the others' in one call. A slice first runs up to that call."""
 
-    def recur(self, project: Callable[[], Projections], mix: Mix) -> Tensor:
+    def recur(self, project: Project, mix: Mix) -> Tensor:
         raise Reached(mix, project())
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
-        raise Reached(partial(_attend, scale=scale), (q, k, v))
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, reach: int | None) -> Tensor:
+        raise Reached(partial(_attend, scale=scale, window=(reach, None)), (q, k, v))
 
 
 class After:
@@ -118,10 +124,10 @@ class After:
     def __init__(self, output: Tensor) -> None:
         self._output = output
 
-    def recur(self, project: Callable[[], Projections], mix: Mix) -> Tensor:
+    def recur(self, project: Project, mix: Mix) -> Tensor:
         return self._output
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, reach: int | None) -> Tensor:
         return self._output
 
 

@@ -40,7 +40,13 @@ FAMILIES = {
     "Qwen3_5Moe": _GDN | _QWEN_EXPERTS | {"head_dim": 32},
     "KimiLinear": _LATENT | _DENSE | _EXPERTS | {"num_local_experts": 3, "linear_num_heads": 2, "linear_head_dim": 16},
     "OlmoHybrid": _GDN | _DENSE,
+    "BailingHybrid": _LATENT
+    | _DENSE
+    | _EXPERTS
+    | {"num_local_experts": 4, "n_group": 2, "topk_group": 1, "head_dim": 8},
+    "LaraMini": _GDN | _QWEN_EXPERTS | {"head_dim": 8, "sliding_window": 21},
 }
+FAMILIES = {name: sizes for name, sizes in FAMILIES.items() if hasattr(transformers, f"{name}ForCausalLM")}
 _FALLBACKS = (
     "causal_conv1d_fn",
     "causal_conv1d_update",
@@ -54,21 +60,29 @@ HYBRID = ("linear_attention", "full_attention", "linear_attention")
 
 def configuration(family, layers=HYBRID):
     model_class = getattr(transformers, f"{family}ForCausalLM")
+    layers = ("sliding_attention", *layers) if "sliding_window" in FAMILIES[family] else layers
     sizes = _SHARED | FAMILIES[family] | {"layer_types": list(layers), "num_hidden_layers": len(layers)}
     return model_class.config_class(**sizes, experts_implementation="eager")
 
 
-@cache
-def _model(family, layers):
-    torch.manual_seed(0)
-    model = getattr(transformers, f"{family}ForCausalLM")(configuration(family, layers))
+def made_testable(model):
     # Their wrappers would call FLA wherever it is installed, even on the CPU.
     source = vars(sys.modules[type(model).__module__])
     source.update({name: inspect.unwrap(source[name]) for name in _FALLBACKS if name in source})
     for name, parameter in model.named_parameters():  # Slow decay lets a leak show.
         if name.endswith(("A_log", "dt_bias")):
             parameter.data.uniform_(-3, -2)
+    if type(model).__name__.startswith("Bailing"):  # Its gate is a sigmoid, which is small only far below 0.
+        for name, parameter in model.named_parameters():
+            if name.endswith(("A_log", "dt_bias")):
+                parameter.data += 2.5 if name.endswith("A_log") else -5
     return model.eval()
+
+
+@cache
+def _model(family, layers):
+    torch.manual_seed(0)
+    return made_testable(getattr(transformers, f"{family}ForCausalLM")(configuration(family, layers)))
 
 
 def make_model(family, layers=HYBRID):
@@ -116,3 +130,45 @@ def assert_agree(got, want):
     assert got.keys() == want.keys()
     errors = {name: oracle.relative_error(got[name], want[name]) for name in want}
     assert max(errors.values()) <= LIMIT, {name: error for name, error in errors.items() if not error <= LIMIT}
+
+
+IMAGE, VIDEO = VOCABULARY - 1, VOCABULARY - 2
+
+
+def make_vision_model():
+    torch.manual_seed(0)
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+    vision |= {"patch_size": 2, "num_position_embeddings": 16, "initializer_range": 0.15}
+    config = transformers.Qwen3_5Config(
+        text_config=configuration("Qwen3_5").to_dict(), vision_config=vision, image_token_id=IMAGE, video_token_id=VIDEO
+    )
+    return made_testable(transformers.Qwen3_5ForConditionalGeneration(config))
+
+
+def with_pictures(*parts):
+    """A document as a processor gives it. A part is a number of text tokens, or a grid of patches: with one frame an
+    image, and with more a video."""
+    generator = torch.Generator().manual_seed(len(parts))
+    tokens, pictures = [], {}
+    for part in parts:
+        if isinstance(part, int):
+            tokens += torch.randint(VIDEO, (part,), generator=generator).tolist()
+            continue
+        frames, height, width = part
+        tokens += [IMAGE] * (height * width // 4) if frames == 1 else ([1] + [VIDEO] * (height * width // 4)) * frames
+        patches, grids = (
+            ("pixel_values", "image_grid_thw") if frames == 1 else ("pixel_values_videos", "video_grid_thw")
+        )
+        pictures.setdefault(patches, []).append(torch.randn(frames * height * width, 24, generator=generator))
+        pictures.setdefault(grids, []).append(torch.tensor([part]))
+    input_ids = torch.tensor([tokens])
+    text = {"input_ids": input_ids, "mm_token_type_ids": (input_ids == IMAGE) + 2 * (input_ids == VIDEO)}
+    return text | {name: torch.cat(each) for name, each in pictures.items()}
+
+
+def collated(documents):
+    batch = padded([each["input_ids"][0] for each in documents], "right")
+    batch["mm_token_type_ids"] = padded([each["mm_token_type_ids"][0] for each in documents], "right")["input_ids"]
+    batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+    names = {name for each in documents for name in each} - batch.keys()
+    return batch | {name: torch.cat([each[name] for each in documents if name in each]) for name in names}

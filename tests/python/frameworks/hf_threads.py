@@ -23,11 +23,17 @@ def threads(monkeypatch):
         group.board[group.communicator.rank] = own
         build_cp_context(torch.tensor([0, len(shards)]), group)
         shards[:] = group.board
+        build_cp_context(torch.tensor([0, len(shards)]), group)
 
-    for module in (hf._sharding, hf._decoder):
+    def all_reduce(x, group):
+        all_gather_object(parts := list(group.board), x.clone(), group)
+        x.copy_(sum(parts))
+
+    for module in (hf._row, hf._decoder):
         monkeypatch.setattr(module, "build_cp_context", build_cp_context)
     monkeypatch.setattr(dist, "get_world_size", lambda group: len(group.board))
     monkeypatch.setattr(dist, "all_gather_object", all_gather_object)
+    monkeypatch.setattr(dist, "all_reduce", all_reduce)
 
     def run(ranks, work):
         board = [None] * ranks

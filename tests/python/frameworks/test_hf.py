@@ -1,6 +1,7 @@
 """`deltarelay.hf` on one rank, against stock transformers."""
 
 import copy
+import importlib
 import pickle
 
 import pytest
@@ -12,10 +13,10 @@ from hf_models import (
     FAMILIES,
     LIMIT,
     assert_agree,
-    configuration,
     each_alone,
     make_documents,
     make_model,
+    make_vision_model,
     packed,
     padded,
     transformers,
@@ -148,9 +149,7 @@ def test_assisted_generation(family):
 
 
 def test_the_text_of_a_vision_model():
-    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
-    config = transformers.Qwen3_5Config(text_config=configuration("Qwen3_5").to_dict(), vision_config=vision)
-    model, text = transformers.Qwen3_5ForConditionalGeneration(config).eval(), make_model("Qwen3_5")
+    model, text = make_vision_model(), make_model("Qwen3_5")
     model.model.language_model.load_state_dict(text.model.state_dict())
     model.lm_head = text.lm_head
     logits = hf.enable(model)(**packed(make_documents(LENGTHS))).logits[0]
@@ -212,11 +211,92 @@ def test_what_is_unknown_is_refused_by_name(monkeypatch):
         hf.enable(llama)
     with pytest.raises(TypeError, match="group must be a process group"):
         hf.enable(make_model("Qwen3_5"), group=2)
+    monkeypatch.setattr("transformers.__version__", "5.16.1")
+    with pytest.raises(ValueError, match=r"transformers must be release 5\.17 or later, got 5\.16\.1"):
+        hf.enable(make_model("Qwen3_5"))
+
+
+@every_family
+def test_a_newer_release_runs_with_a_warning_while_its_classes_look_the_same(monkeypatch, family):
+    model = make_model(family)
+    monkeypatch.setattr("transformers.__version__", "6.0.0.dev0")
+    with pytest.warns(UserWarning, match=r"tested with transformers up to 5\.27, not with 6\.0\.0"):
+        hf.enable(model)
+    assert_agree(run(model, **packed(make_documents(LENGTHS))), each_alone(family, LENGTHS))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda layer: layer.linear_attn.register_buffer("decay", torch.ones(1)), "a recurrent layer with decay"),
+        (lambda layer: delattr(layer.linear_attn, "in_proj_z"), "a recurrent layer without in_proj_z"),
+        (lambda layer: setattr(layer, "linear_attn", torch.nn.Identity()), "1 recurrent and 1 attention layers"),
+    ],
+)
+def test_a_newer_release_with_other_layers_is_refused(monkeypatch, change, message):
     model = make_model("Qwen3_5")
-    for version in ("5.16.1", "5.28.0.dev0", "6.0.0"):
-        monkeypatch.setattr("transformers.__version__", version)
-        with pytest.raises(ValueError, match=f"transformers must be a release from 5.17 to 5.27, got {version}"):
-            hf.enable(model)
+    change(model.model.layers[0])
+    monkeypatch.setattr("transformers.__version__", "5.28.0")
+    with pytest.raises(ValueError, match=f"qwen3_5 must be built as in transformers 5.27, got {message}"):
+        hf.enable(model)
+    assert not any("forward" in vars(each) for each in model.modules())
+
+
+def test_a_registered_family(monkeypatch):
+    """Its layers halve the output gate's input."""
+    stock = transformers.models.qwen3_5.modeling_qwen3_5
+    model, want = make_model("Qwen3_5"), each_alone("Qwen3_5", LENGTHS)
+    model.model.__class__ = decoder = type("Decoder", (stock.Qwen3_5TextModel,), {})
+    for layer in model.model.layers[::2]:
+        layer.linear_attn.in_proj_z.weight.data *= 2
+    parts = {
+        "decoder": decoder,
+        "recurrence": stock.Qwen3_5GatedDeltaNet,
+        "attention": stock.Qwen3_5Attention,
+        "project": lambda self, x: (self.in_proj_qkv(x), self.in_proj_a(x), self.in_proj_b(x), self.in_proj_z(x) / 2),
+        "weights": lambda self: {
+            "conv_weight": self.conv1d.weight[:, 0],
+            "norm_weight": self.norm.weight,
+            "A_log": self.A_log,
+            "dt_bias": self.dt_bias,
+            "key_heads": self.num_k_heads,
+        },
+    }
+    monkeypatch.setattr(hf._families, "FAMILIES", list(hf._families.FAMILIES))
+    with pytest.raises(TypeError, match=r"register_family: attention must be a subclass of torch\.nn\.Module"):
+        hf.register_family(**parts | {"attention": "Qwen3_5Attention"})
+    hf.register_family(**parts, output="o_proj")
+    with pytest.raises(ValueError, match="Decoder must be built as registered, got a recurrent layer without o_proj"):
+        hf.enable(model)
+    hf.register_family(**parts)
+    logits = hf.enable(model)(**packed(make_documents(LENGTHS))).logits[0]
+    assert oracle.relative_error(logits, want["logits"]) < LIMIT
+    prompt = {"input_ids": make_documents([7])[0][None], "max_new_tokens": 4, "do_sample": False}
+    assert torch.equal(model.generate(**prompt), make_model("Qwen3_5").generate(**prompt))
+
+
+def test_the_switch_outlasts_the_package_kernels(tmp_path):
+    pytest.importorskip("kernels")
+    make_model("Qwen3_5").save_pretrained(tmp_path)
+    model = hf.enable(transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+    for mode in (True, False):
+        model.train(mode)
+        assert "forward" not in vars(model.model.layers[0].linear_attn)
+        assert_agree(run(model, **packed(make_documents(LENGTHS))), each_alone("Qwen3_5", LENGTHS))
+    assert not any("forward" in vars(each) for each in hf.disable(model).modules())
+
+
+@pytest.mark.parametrize("low_memory", [False, True])
+def test_a_replica_runs_its_own_weights(monkeypatch, low_memory):
+    model = hf.enable(make_model("Qwen3_5"), low_memory=low_memory)
+    # This is the only step of `replicate` that needs a GPU.
+    replicate = importlib.import_module("torch.nn.parallel.replicate")
+    monkeypatch.setattr(replicate, "_broadcast_coalesced_reshape", lambda xs, *_, **__: [[x.clone() for x in xs]])
+    (replica,) = replicate.replicate(model, [0])
+    for parameter in model.parameters():
+        parameter.data.zero_()
+    loss = replica(**packed(make_documents(LENGTHS))).loss
+    assert oracle.relative_error(loss, each_alone("Qwen3_5", LENGTHS)["loss"]) < LIMIT
 
 
 def test_calls_that_would_leak_are_refused():
@@ -249,9 +329,12 @@ def test_keywords_that_would_be_ignored_are_refused():
         ({"seq_idx": torch.tensor([[0, 0, 1, 1]])}, "seq_idx must come with position_ids or cu_seq_lens_q"),
         ({"is_causal": False}, "is_causal must be True"),
         ({"cu_seq_lens_q": [0, 4]}, "cu_seq_lens_q must be a tensor, got list"),
+        ({"softcap": 30.0}, "attention must be a plain softmax, got one with softcap"),
     ):
         with pytest.raises((ValueError, TypeError), match=message):
             model(input_ids, **keywords)
+    with pytest.raises(ValueError, match="cu_seq_lens_q must count through all 2 rows of 4 tokens, got an end at 4"):
+        model(input_ids.repeat(2, 1), cu_seq_lens_q=torch.tensor([0, 1, 4]))
     hf.enable(model, group=torch.distributed.ProcessGroup(torch.distributed.HashStore(), 0, 1))
     with pytest.raises(ValueError, match="cu_seq_lens_q must go through shard_batch"):
         model(input_ids, position_ids=torch.arange(4)[None], cu_seq_lens_q=torch.tensor([0, 2, 4]))

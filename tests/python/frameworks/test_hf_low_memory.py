@@ -358,7 +358,7 @@ def test_what_cannot_be_served_is_refused():
     in_slices(model)
     with pytest.raises(ValueError, match="token_logprobs: temperature must be positive"):
         hf.token_logprobs(model, inputs, temperature=0)
-    with pytest.raises(ValueError, match=r"token_logprobs: batch must hold text alone, .*got inputs_embeds"):
+    with pytest.raises(ValueError, match=r"token_logprobs: batch must hold its text as input_ids, .*got inputs_embeds"):
         hf.token_logprobs(model, inputs | {"inputs_embeds": torch.ones(1)})
     with pytest.raises(ValueError, match="token_logprobs: batch must have a token"):
         hf.token_logprobs(model, inputs | {"attention_mask": 0 * inputs["input_ids"]})

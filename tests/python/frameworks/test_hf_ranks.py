@@ -1,5 +1,6 @@
 """`deltarelay.hf` with the tokens split over ranks."""
 
+import copy
 import os
 import re
 import subprocess
@@ -116,20 +117,117 @@ def test_a_bad_batch_is_refused(threads):
     model, batch = make_model("Qwen3_5"), packed(make_documents([4]))
     with pytest.raises(ValueError, match=r"must have been through enable\(model, group=...\)"):
         hf.shard_batch(hf.enable(model), batch)
-    hf.enable(model, group=mock.Mock(dist.ProcessGroup, board=[None] * 5))
-    for change, message in (
-        ({"pixel_values": torch.ones(1)}, "batch must hold only .*, got pixel_values"),
-        ({"input_ids": None}, "input_ids must be a tensor, got NoneType"),
-        ({"labels": torch.ones(1, 3)}, r"labels must have the batch's shape \[B, T\], got \[1, 3\]"),
-        ({"cu_seq_lens_q": torch.tensor([0, 5])}, r"cu_seq_lens_q must rise from 0 to at most 4, got \[0, 5\]"),
-        ({"cu_seq_lens_q": [0, 4]}, "cu_seq_lens_q must be an int32 or int64 tensor, got list"),
-        ({"cu_seq_lens_q": torch.tensor([0, 1.5, 4])}, "must be an int32 or int64 tensor, got torch.float32"),
-        ({}, "must have a token for each rank, got 4 tokens"),
-    ):
-        with pytest.raises((ValueError, TypeError), match=f"shard_batch: .*{message}"):
-            hf.shard_batch(model, batch | change)
-    with pytest.raises(ValueError, match="shard_batch: shard_sizes must give each rank a token"):
-        hf.shard_batch(model, packed(make_documents([5])), shard_sizes=[0, 2, 1, 1, 1])
+    models = [make_model("Qwen3_5") for _ in range(5)]
+    two_rows = {name: x.repeat(2, 1) for name, x in batch.items()}
+
+    def work(group, rank):
+        model = hf.enable(models[rank], group=group)
+        for change, message in (
+            ({"weights": torch.ones(1)}, "batch must hold only .*, got weights"),
+            ({"pixel_values": torch.ones(1)}, "only text for a model without a vision tower, got pixel_values"),
+            ({"input_ids": None}, "input_ids must be a tensor, got NoneType"),
+            ({"labels": torch.ones(1, 3)}, r"labels must have the batch's shape \[B, T\], got \[1, 3\]"),
+            ({"cu_seq_lens_q": torch.tensor([0, 5])}, r"cu_seq_lens_q must rise from 0 to at most 4, got \[0, 5\]"),
+            ({"cu_seq_lens_q": [0, 4]}, "cu_seq_lens_q must be an int32 or int64 tensor, got list"),
+            ({"cu_seq_lens_q": torch.tensor([0, 1.5, 4])}, "must be an int32 or int64 tensor, got torch.float32"),
+            (
+                two_rows | {"cu_seq_lens_q": torch.tensor([0, 4])},
+                "count through all 2 rows of 4 tokens, got an end at 4",
+            ),
+            ({}, "must have a token for each rank, got 4 tokens"),
+        ):
+            with pytest.raises((ValueError, TypeError), match=f"shard_batch: .*{message}"):
+                hf.shard_batch(model, batch | change)
+        with pytest.raises(ValueError, match="shard_batch: shard_sizes must give each rank a token"):
+            hf.shard_batch(model, packed(make_documents([5])), shard_sizes=[0, 2, 1, 1, 1])
+
+    threads(5, work)
+
+
+@pytest.mark.parametrize("call", [hf.shard_batch, hf.token_logprobs])
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"input_ids": torch.arange(9)[None]}, "same whole batch, got other input_ids on rank 1"),
+        ({"labels": None}, "same whole batch, got other labels on rank 1"),
+        ({"labels": torch.ones(3)}, "labels must have the batch's shape"),
+    ],
+)
+def test_ranks_with_different_batches_all_raise(threads, call, change, message):
+    batch, models = packed(make_documents([4, 5])), [make_model("Qwen3_5") for _ in range(2)]
+
+    def work(group, rank):
+        model = hf.enable(models[rank], group=group)
+        with pytest.raises(ValueError, match=message):
+            call(model, batch | change if rank else batch)
+        call(model, batch)
+
+    threads(2, work)
+
+
+def test_what_would_mean_something_else_in_a_shard_is_refused(threads):
+    batch, models = packed(make_documents([4, 5])), [make_model("Qwen3_5") for _ in range(2)]
+
+    def work(group, rank):
+        model = hf.enable(models[rank], group=group)
+        model.forward = type(model).forward.__get__(model)  # As Liger does.
+        shard = hf.shard_batch(model, batch)
+        with pytest.raises(ValueError, match="logits_to_keep must be 0 in a split call"):
+            model(**shard, logits_to_keep=2)
+        with pytest.raises(ValueError, match="labels must go through shard_batch"):
+            model(**{name: shard[name] for name in batch})
+        with pytest.raises(ValueError, match="labels are shifted already"):
+            transformers.trainer_pt_utils.LabelSmoother(1e-9)(model(**shard), shard["labels"], shift_labels=True)
+        assert not any("forward" in vars(each) for each in hf.disable(model).modules())
+
+    threads(2, work)
+
+
+def test_uneven_batches_accumulate_to_one_mean(threads):
+    documents, models = make_documents(LENGTHS), [make_model("Qwen3_5") for _ in range(2)]
+
+    def work(group, rank):
+        model, count = hf.enable(models[rank], group=group), {"num_items_in_batch": sum(LENGTHS) - len(LENGTHS)}
+        loss = sum(model(**hf.shard_batch(model, packed(part) | count)).loss for part in (documents[:1], documents[1:]))
+        return with_gradients(model, loss, torch.ones(1))
+
+    assert_agree(summed(threads(2, work)), each_alone("Qwen3_5", LENGTHS) | {"logits": torch.ones(1)})
+
+
+@pytest.mark.parametrize("low_memory", [False, True])
+def test_the_shares_of_the_routers_loss_sum_to_one_ranks(threads, low_memory):
+    batch, models = padded(make_documents(LENGTHS), "right"), [make_model("Qwen3_5Moe") for _ in range(3)]
+    batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+
+    def step(model, inputs):
+        model.router_aux_loss_coef = 0.5
+        result = model(**inputs, output_router_logits=True)
+        return with_gradients(model, result.loss, torch.ones(1)) | {"aux_loss": result.aux_loss.detach()}
+
+    def work(group, rank):
+        model = hf.enable(models[rank], group=group, low_memory=low_memory, slice_tokens=16)
+        return step(model, hf.shard_batch(model, batch))
+
+    assert_agree(summed(threads(2, work)), step(models[2], batch))
+
+
+def test_a_copy_shares_the_group_and_nothing_else(threads):
+    def copied(model):
+        other = copy.deepcopy(model)
+        for own, theirs in zip(other.parameters(), model.parameters(), strict=True):
+            assert own.data_ptr() != theirs.data_ptr()
+        assert other.model._deltarelay_switch.group is model.model._deltarelay_switch.group
+        return other
+
+    models = [make_model("Qwen3_5") for _ in range(2)]
+
+    def work(group, rank):
+        model = copied(hf.enable(models[rank], group=group))
+        shard = hf.shard_batch(model, packed(make_documents(LENGTHS)))
+        result = model(**shard)
+        return with_gradients(model, result.loss, shard["cp_context"].gather(result.logits)[0])
+
+    assert_agree(summed(threads(2, work)), each_alone("Qwen3_5", LENGTHS))
 
 
 def test_the_fsdp_example_learns_and_matches_one_rank(tmp_path):
