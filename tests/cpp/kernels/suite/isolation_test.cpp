@@ -84,7 +84,8 @@ TEST_P(KernelTest, BackwardRunsTwiceAndOnMovedInputs) {
 }
 
 TEST_P(KernelTest, BackwardRunsFromACopyOfTheSavedMemory) {
-  for (const Case& test : variants({.lengths = {small() ? 70 : 300}})) {
+  // The CPU's kernels save nothing for a short row.
+  for (const Case& test : variants({.lengths = {small() && backend().sixteen_bit_operands ? 70 : 300}})) {
     const Inputs inputs = make_inputs(test);
     Call call(backend(), test, inputs);
     const Results first = call.run();
