@@ -28,7 +28,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name == "frameworks":
             item.add_marker("framework")
-    items.sort(key=lambda item: item.originalname != "test_processes")  # The longest test starts first.
+    items.sort(key=lambda item: item.originalname not in ("test_processes", "test_trainers"))  # The longest first.
 
 
 def pytest_runtest_teardown():

@@ -52,12 +52,15 @@ class _ContextParallel(Trainer):  # type: ignore[misc]
             raise ValueError(f"{OP}: train_sampling_strategy must not deal to every rank, got 'batch_rebalance'")
         if cp_size > 1 and self.label_smoother is not None:
             self.label_smoother: Any = Smoother(self.label_smoother)
+        if self._whole_calls is not None and self.compute_loss_func is not None:
+            self.compute_loss_func: Any = partial(self._whole_calls.loss_of, self.compute_loss_func)
         _enable(self.model)
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
         if self.cp_size > 1:
-            self._whole_calls = WholeCalls(group_ranks(self.accelerator, self.cp_size), self._cp_options)
+            copies = self.cp_size if self.args.average_tokens_across_devices else 1
+            self._whole_calls = WholeCalls(group_ranks(self.accelerator, self.cp_size), self._cp_options, copies)
             as_objects = self.args.eval_use_gather_object
             self.gather_function = partial(self.accelerator.gather_for_metrics, use_gather_object=as_objects)
 

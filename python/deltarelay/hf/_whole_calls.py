@@ -7,7 +7,7 @@ number. A call that is not split is right too, since its whole gradient is on ev
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -75,9 +75,18 @@ class Smoother:
 
 
 class WholeCalls:
-    def __init__(self, group: dist.ProcessGroup, options: Mapping[str, Any]) -> None:
-        self._group, self._options = group, options
+    """`num_items_in_batch` counts each label `copies` times. A trainer that has summed it over all ranks
+    multiplies the loss by their number, which is right only for the terms that the count divides."""
+
+    def __init__(self, group: dist.ProcessGroup, options: Mapping[str, Any], copies: int) -> None:
+        self._group, self._options, self._copies, self._divisor = group, options, copies, 1
         self._call: tuple[Cut, dict[str, Any], Routers] | None = None
+
+    def loss_of(self, function: Callable[..., Tensor], *given: Any, num_items_in_batch: Any = None) -> Tensor:
+        """For a caller's `compute_loss_func`."""
+        if num_items_in_batch is None:
+            return function(*given, num_items_in_batch=None)
+        return function(*given, num_items_in_batch=num_items_in_batch // self._copies) / self._copies
 
     @contextmanager
     def of(self, model: nn.Module, *, reads_logits: bool, smooths: bool) -> Iterator[None]:
@@ -97,13 +106,20 @@ class WholeCalls:
         return untraced(self._split, given, arguments)
 
     def _after(self, _: nn.Module, given: tuple[Any, ...], result: Any) -> Any:
-        return untraced(self._join, result)
+        result = untraced(self._join, result)
+        if self._divisor > 1 and result.get("loss") is not None:
+            result["loss"] = result["loss"] / self._divisor
+        return result.to_tuple() if self._as_tuple else result
 
     def _split(self, given: tuple[Any, ...], arguments: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         self._call, arguments = None, dict(zip(parameter_names(self._model), given, strict=False)) | arguments
         for name in ("logits_to_keep", "support_ids", "score_ids", "cp_context"):
             if isinstance(arguments.get(name), Tensor) or arguments.get(name):
                 raise ValueError(f"{OP}: the model must be called on the whole batch, for every token, got {name}")
+        self._as_tuple, arguments["return_dict"] = arguments.get("return_dict") is False, True
+        self._divisor = 1 if arguments.get("num_items_in_batch") is None else self._copies
+        if self._divisor > 1:
+            arguments["num_items_in_batch"] = arguments["num_items_in_batch"] // self._divisor
         batch = {name: x for name, x in arguments.items() if isinstance(x, Tensor) or name == "num_items_in_batch"}
         if "labels" in batch and "shift_labels" not in batch:  # Along the rows, as on one rank.
             batch["shift_labels"] = next_labels(batch["labels"], arguments.get("ignore_index", IGNORED_LABEL))
@@ -117,7 +133,7 @@ class WholeCalls:
             shard["cp_routers"] = routers
         self._call = Cut(row, shard["cp_context"], self._group), arguments, routers
         others = {name: x for name, x in arguments.items() if name not in (*batch, *REDUNDANT)}
-        return (), others | shard | {"return_dict": True}
+        return (), others | shard
 
     def _join(self, result: Any) -> Any:
         if self._call is None:
@@ -132,8 +148,7 @@ class WholeCalls:
                 fields["logits"] = ShardLogits(fields["logits"], cut)
         # TRL's head scores all tokens but a row's last, unless it gets the labels shifted.
         tokens = -1 if arguments.get("fused_lm_head") and arguments.get("shift_labels") is None else None
-        result = type(result)(**{name: _whole(cut, name, value, tokens) for name, value in fields.items()})
-        return result.to_tuple() if arguments.get("return_dict") is False else result
+        return type(result)(**{name: _whole(cut, name, value, tokens) for name, value in fields.items()})
 
 
 def _whole(cut: Cut, name: str, value: Any, tokens: int | None) -> Any:

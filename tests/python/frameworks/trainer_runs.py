@@ -1,9 +1,9 @@
 """Trains tiny models with the real trainers, stock and split, on ranks that are processes.
 
-    trainer_runs.py DEVICE FOLDER RANKSxCP_SIZE ...
+    trainer_runs.py DEVICE FOLDER RANKSxCP_SIZE[,RUN...] ...
 
-A CP_SIZE of 0 is the stock trainer on the stock model, with a row for each document. The first rank of each launch saves
-every run's gradients, logs and predictions in FOLDER.
+A CP_SIZE of 0 is the stock trainer on the stock model, with a row for each document. The first rank of each launch
+saves every run's gradients, logs and predictions in FOLDER.
 """
 
 import os
@@ -65,7 +65,7 @@ def rows(examples):
 
 
 def texts(lengths=LENGTHS):
-    return datasets.Dataset.from_dict({"input_ids": [each.clamp_min(1).tolist() for each in make_documents(lengths)]})
+    return datasets.Dataset.from_dict({"input_ids": [each.tolist() for each in make_documents(lengths)]})
 
 
 def tokenizer():
@@ -153,6 +153,16 @@ class Launch:
 
         return self._train(Penalising, make_model("Qwen3_5"))
 
+    def a_loss_function(self):
+        def loss(result, labels, num_items_in_batch):
+            peaks = result.logits.logsumexp(2) * (labels >= 0)
+            return peaks.sum() / num_items_in_batch + peaks.max()
+
+        return self._train(transformers.Trainer, make_model("Qwen3_5"), compute_loss_func=loss)
+
+    def a_mean_for_each_replica(self):
+        return self._train(transformers.Trainer, make_model("Qwen3_5"), {"average_tokens_across_devices": False})
+
     def the_routers_loss(self):
         model = make_model("Qwen3_5Moe")
         model.config.output_router_logits, model.router_aux_loss_coef = True, 0.5
@@ -193,7 +203,7 @@ class Launch:
     def sft_packing(self):
         """One step holds all documents, since packing changes their order."""
         examples = 4 if self._cp_size else 8
-        arguments = {"packing": bool(self._cp_size), "max_length": 80, "max_steps": 2}
+        arguments = {"packing": bool(self._cp_size), "max_length": 80, "include_num_input_tokens_seen": "no"}
         arguments["per_device_train_batch_size"] = examples // self._replicas
         found = self._train(trl.SFTTrainer, self._in_slices(make_model("Qwen3_5")), arguments)
         return {name: x for name, x in found.items() if "flos" not in name}
@@ -217,6 +227,10 @@ class Launch:
         reference = make_model("Qwen3_5")
         reference.lm_head.weight.data *= 0.9
         return self._train(trl.DPOTrainer, make_model("Qwen3_5"), train_dataset=data, ref_model=reference)
+
+    def _ten_steps_in_bfloat16(self):
+        arguments = {"packing": True, "max_length": 80, "per_device_train_batch_size": 4, "max_steps": 10, "bf16": True}
+        return self._train(trl.SFTTrainer, make_model("Qwen3_5"), arguments)
 
     def sft_under_fsdp(self):
         """The stock side stays on DDP."""
@@ -265,11 +279,11 @@ def run_rank(rank, ranks, cp_size, port, device, folder, runs):
 def main(device, folder, *launches):
     """On the CPU the ranks are forks, so that all launches share the frameworks' imports."""
     method = "fork" if device == "cpu" else "spawn"
-    runs = os.environ.get("RUNS", " ".join(RUNS)).split()
     for launch in launches:
-        ranks, cp_size = map(int, launch.split("x"))
+        name, *runs = launch.split(",")
+        ranks, cp_size = map(int, name.split("x"))
         store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-        arguments = ranks, cp_size, store.port, device, Path(folder), runs
+        arguments = ranks, cp_size, store.port, device, Path(folder), runs or RUNS
         torch.multiprocessing.start_processes(run_rank, arguments, ranks, start_method=method)
 
 
