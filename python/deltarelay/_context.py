@@ -57,6 +57,13 @@ class Context:
         """Every document's final state, on every rank. The result has no gradient."""
         return call_under("share_states", self, _share_states, final_state)
 
+    def guard(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        """`function(*arguments)`, for a caller's own checks before a call under this context.
+
+        If it raises on some ranks, then under `check_calls` the others raise in their next call, and do not wait.
+        """
+        return call_under("guard", self, lambda _: function(*arguments))
+
     def _count(self, index: int) -> int:
         """The documents, this rank's tokens, or all tokens."""
         return self._shape.shape[1 + index] - _PADDING if torch.compiler.is_dynamo_compiling() else self._counts[index]
