@@ -1,6 +1,6 @@
 """GDN, KDA, the short convolution and softmax attention on packed documents, split over any number of ranks."""
 
-from . import compat, hf
+from . import compat, fla, hf
 from ._attention import merge_attention, varlen_attention
 from ._checkpointing import keep_attention
 from ._context import Context, build_cp_context
@@ -24,6 +24,7 @@ __all__ = [
     "chunk_transitions",
     "compat",
     "delta_mixer",
+    "fla",
     "fused_recurrent_gated_delta_rule",
     "fused_recurrent_kda",
     "gated_rms_norm",

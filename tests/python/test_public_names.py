@@ -52,6 +52,7 @@ target_logprobs(logits, targets, *, overwrite_logits=False)
 varlen_attention(q, k, v, cu_seqlens_q=None, cu_seqlens_k=None, causal=False, window=(None, None),
     bottom_right=True, mask=None, scale=None, return_stats=False, cp_context=None)
 Context.gather(self, local, dim=1)
+Context.guard(self, function, *arguments)
 Context.shard(self, x, dim=1)
 Context.share_states(self, final_state)
 compat.flash_attention_score(query, key, value, *, real_shift=None, drop_mask=None, padding_mask=None,
@@ -65,7 +66,13 @@ hf.token_logprobs(model, batch, *, temperature=1.0, **options)
 hf.unshard(local, batch, cp_context)
 """
 SIGNATURES = dict(re.findall(r"([\w.]+)(\(.*?\))$", FUNCTIONS.replace("\n    ", " "), re.MULTILINE))
-OTHERS = {"Context", "Context.method", "compat", "hf"}
+OTHERS = {"Context", "Context.method", "compat", "fla", "hf"}
+# frameworks/test_fla.py compares their signatures with FLA's.
+FLA = """
+FLACPContext FusedRMSNormGated ShortConvolution build_cp_context causal_conv1d causal_conv1d_update
+chunk_gated_delta_rule chunk_kda disable enable fused_gdn_gate fused_kda_gate fused_recurrent_gated_delta_rule
+fused_recurrent_kda l2norm rms_norm_gated
+"""
 
 
 def public(names):
@@ -80,6 +87,7 @@ def test_the_public_names():
     found |= {f"compat.{name}" for name in deltarelay.compat.__all__}
     found |= public(path.stem for path in Path(deltarelay.__file__).parent.glob("*.py"))
     assert found == SIGNATURES.keys() | OTHERS
+    assert public(vars(deltarelay.fla)) == set(deltarelay.fla.__all__) == set(FLA.split())
 
 
 def test_the_order_names_and_defaults_of_the_arguments():
