@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -10,7 +9,7 @@ from torch import Tensor
 import deltarelay
 
 from ._documents import AnyContext, Boundaries, documents_of
-from ._recurrence import Results, recurrence
+from ._recurrence import Gate, Results, check_chunked, check_recurrent_gdn, check_safe_gate, kda_gate, recurrence
 
 
 def chunk_gated_delta_rule(
@@ -37,9 +36,26 @@ def chunk_gated_delta_rule(
     **kwargs: Any,
 ) -> Results:
     """Gated DeltaNet. Further keywords are `use_gate_in_kernel`, `A_log` and `dt_bias`."""
-    call, op = {**locals(), **kwargs}, "chunk_gated_delta_rule"
+    op = "chunk_gated_delta_rule"
     documents = documents_of(op, cu_seqlens, cu_seqlens_cpu, cp_context)
-    return recurrence(op, deltarelay.chunk_gated_delta_rule, documents, call)
+    documents.guard(check_chunked, op, documents, return_intermediate_states, use_graph, max_num_seqs)
+    gate = Gate(kwargs.get("A_log"), kwargs.get("dt_bias")) if kwargs.get("use_gate_in_kernel") else None
+    return recurrence(
+        op,
+        deltarelay.chunk_gated_delta_rule,
+        documents,
+        (q, k, v, g),
+        gate,
+        kwargs,
+        beta=beta,
+        scale=scale,
+        initial_state=initial_state,
+        output_final_state=output_final_state,
+        use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
+        use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
+        allow_neg_eigval=allow_neg_eigval,
+        state_v_first=state_v_first,
+    )
 
 
 def chunk_kda(
@@ -68,8 +84,28 @@ def chunk_kda(
     **kwargs: Any,
 ) -> Results:
     """Kimi Delta Attention. Further keywords are `A_log`, for which None means 0, and `dt_bias`."""
-    call, op = {**locals(), **kwargs}, "chunk_kda"
-    return recurrence(op, deltarelay.chunk_kda, documents_of(op, cu_seqlens, cu_seqlens_cpu, cp_context), call)
+    op = "chunk_kda"
+    documents = documents_of(op, cu_seqlens, cu_seqlens_cpu, cp_context)
+    documents.guard(check_chunked, op, documents, return_intermediate_states, use_graph, max_num_seqs)
+    gate = kda_gate(g, kwargs.get("A_log"), kwargs.get("dt_bias"), lower_bound) if use_gate_in_kernel else None
+    if safe_gate:
+        documents.guard(check_safe_gate, op, gate)
+    return recurrence(
+        op,
+        deltarelay.chunk_kda,
+        documents,
+        (q, k, v, g),
+        gate,
+        kwargs,
+        beta=beta,
+        scale=scale,
+        initial_state=initial_state,
+        output_final_state=output_final_state,
+        use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
+        use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
+        allow_neg_eigval=allow_neg_eigval,
+        state_v_first=state_v_first,
+    )
 
 
 def fused_recurrent_gated_delta_rule(
@@ -94,19 +130,29 @@ def fused_recurrent_gated_delta_rule(
     **kwargs: Any,
 ) -> Results:
     """Gated DeltaNet, a token at a time. Under a context it takes the chunked kernels."""
-    call, op = {**locals(), **kwargs}, "fused_recurrent_gated_delta_rule"
+    op = "fused_recurrent_gated_delta_rule"
     documents = documents_of(op, cu_seqlens)
-    unknown = [name for name in kwargs if name != "transpose_state_layout"]
-    if documents.cp_context is None:
-        _refuse(op, unknown)
-        return recurrence(op, partial(deltarelay.fused_recurrent_gated_delta_rule, gk=gk, gv=gv), documents, call)
-    documents.guard(_refuse, op, unknown + [name for name in ("gk", "gv") if call[name] is not None])
-    return recurrence(op, deltarelay.chunk_gated_delta_rule, documents, call)
-
-
-def _refuse(op: str, names: list[str]) -> None:
-    if names:
-        raise TypeError(f"{op}: keywords must be those of its signature, less gk and gv under a context, got {names}")
+    decays = {name: value for name, value in (("gk", gk), ("gv", gv)) if value is not None}
+    documents.guard(check_recurrent_gdn, op, documents, kwargs, decays)
+    gate = Gate(A_log, dt_bias) if use_gate_in_kernel else None
+    is_split = documents.cp_context is not None
+    return recurrence(
+        op,
+        deltarelay.chunk_gated_delta_rule if is_split else deltarelay.fused_recurrent_gated_delta_rule,
+        documents,
+        (q, k, v, g),
+        gate,
+        kwargs,
+        beta=beta,
+        scale=scale,
+        initial_state=initial_state,
+        output_final_state=output_final_state,
+        use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
+        use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
+        allow_neg_eigval=allow_neg_eigval,
+        state_v_first=state_v_first,
+        **decays,
+    )
 
 
 def fused_recurrent_kda(
@@ -130,7 +176,22 @@ def fused_recurrent_kda(
     **kwargs: Any,
 ) -> Results:
     """Kimi Delta Attention, a token at a time. Under a context it takes the chunked kernels."""
-    call, op = {**locals(), **kwargs}, "fused_recurrent_kda"
+    op = "fused_recurrent_kda"
     documents = documents_of(op, cu_seqlens)
-    function = deltarelay.fused_recurrent_kda if documents.cp_context is None else deltarelay.chunk_kda
-    return recurrence(op, function, documents, call)
+    gate = kda_gate(g, A_log, dt_bias, lower_bound) if use_gate_in_kernel else None
+    return recurrence(
+        op,
+        deltarelay.fused_recurrent_kda if documents.cp_context is None else deltarelay.chunk_kda,
+        documents,
+        (q, k, v, g),
+        gate,
+        kwargs,
+        beta=beta,
+        scale=scale,
+        initial_state=initial_state,
+        output_final_state=output_final_state,
+        use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
+        use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
+        allow_neg_eigval=allow_neg_eigval,
+        state_v_first=state_v_first,
+    )

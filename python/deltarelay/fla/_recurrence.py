@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,56 +15,67 @@ from ._tensors import flat, without_autocast
 Results = tuple[Tensor, Tensor | None]
 
 
-def recurrence(op: str, function: Callable[..., Results], documents: Documents, call: dict[str, Any]) -> Results:
-    """`call` has FLA's arguments by name. As in FLA, one that nothing reads has no effect."""
-    arguments = documents.guard(_translated, op, documents, call)
-    with without_autocast(call["q"]):
-        return function(**arguments)
+class Gate(NamedTuple):
+    """The arguments of `use_gate_in_kernel`. Without it, FLA ignores them."""
+
+    A_log: Tensor | None
+    dt_bias: Tensor | None
+    lower_bound: float | None = None
 
 
-def _translated(op: str, documents: Documents, call: dict[str, Any]) -> dict[str, Any]:
-    _refuse_unserved(op, documents, call)
-    same = "q k v g beta scale output_final_state use_qk_l2norm_in_kernel use_beta_sigmoid_in_kernel allow_neg_eigval"
-    arguments = {name: call[name] for name in same.split()}
-    state = call["initial_state"]
-    is_narrow = isinstance(state, Tensor) and state.dtype in (torch.bfloat16, torch.float16)
-    arguments["initial_state"] = state.float() if is_narrow else state
-    arguments["state_v_first"] = _is_v_first(op, call)
-    if call.get("use_gate_in_kernel"):
-        arguments.update(_gate(op, call))
-    arguments.update({name: value for name, value in documents.keywords().items() if value is not None})
-    return arguments
+def kda_gate(g: Tensor, a_log: Tensor | None, dt_bias: Tensor | None, lower_bound: float | None) -> Gate:
+    return Gate(g.new_zeros(g.shape[2:3]) if a_log is None and isinstance(g, Tensor) else a_log, dt_bias, lower_bound)
 
 
-def _refuse_unserved(op: str, documents: Documents, call: dict[str, Any]) -> None:
-    documents.check_states(op, call["initial_state"], call["output_final_state"])
-    for name in ("return_intermediate_states", "head_first"):
-        if call.get(name):
-            raise ValueError(f"{op}: {name} must be False, got {call[name]!r}")
-    if not call.get("use_graph"):
-        return
-    if documents.cp_context is not None:
+def recurrence(
+    op: str,
+    function: Callable[..., Results],
+    documents: Documents,
+    tensors: tuple[Tensor, Tensor, Tensor, Tensor | None],
+    gate: Gate | None,
+    further: dict[str, Any],
+    **options: Any,
+) -> Results:
+    """`tensors` are q, k, v and g. `further` are the keywords outside FLA's signature, of which it reads few."""
+    options.update(documents.guard(_states, op, documents, further, options))
+    options.update({name: value for name, value in documents.keywords().items() if value is not None})
+    if gate is not None:
+        options.update(A_log=flat(gate.A_log), dt_bias=flat(gate.dt_bias), lower_bound=gate.lower_bound)
+    with without_autocast(tensors[0]):
+        return function(*tensors, use_gate_in_kernel=gate is not None, **options)
+
+
+def check_chunked(op: str, documents: Documents, intermediate: bool, use_graph: bool, most: int | None) -> None:
+    if intermediate:
+        raise ValueError(f"{op}: return_intermediate_states must be False, got {intermediate!r}")
+    if use_graph and documents.cp_context is not None:
         raise ValueError(f"{op}: use_graph must be False under a context, whose boundaries are fixed, got True")
-    most, cu_seqlens = call.get("max_num_seqs"), documents.cu_seqlens
-    if most is not None and cu_seqlens is not None and len(cu_seqlens) != most + 1:
+    cu_seqlens = documents.cu_seqlens
+    if use_graph and most is not None and cu_seqlens is not None and len(cu_seqlens) != most + 1:
         raise ValueError(f"{op}: cu_seqlens must have max_num_seqs + 1 = {most + 1} entries, got {len(cu_seqlens)}")
 
 
-def _is_v_first(op: str, call: dict[str, Any]) -> Any:
-    if "transpose_state_layout" not in call:
-        return call["state_v_first"]
-    if call["state_v_first"]:
-        raise ValueError(f"{op}: state_v_first must come without its old name transpose_state_layout, got both")
-    warnings.warn(f"{op}: transpose_state_layout is now called state_v_first", DeprecationWarning, stacklevel=6)
-    return call["transpose_state_layout"]
+def check_safe_gate(op: str, gate: Gate | None) -> None:
+    if gate is not None and gate.lower_bound is None:
+        raise ValueError(f"{op}: lower_bound must be a number with safe_gate and use_gate_in_kernel, got None")
 
 
-def _gate(op: str, call: dict[str, Any]) -> dict[str, Any]:
-    gate = {"use_gate_in_kernel": True, "A_log": flat(call.get("A_log")), "dt_bias": flat(call.get("dt_bias"))}
-    if op.endswith("kda"):
-        gate["lower_bound"], g = call["lower_bound"], call["g"]
-        if call.get("safe_gate") and gate["lower_bound"] is None:
-            raise ValueError(f"{op}: lower_bound must be a number with safe_gate and use_gate_in_kernel, got None")
-        if gate["A_log"] is None and isinstance(g, Tensor):
-            gate["A_log"] = g.new_zeros(g.shape[2:3])
-    return gate
+def check_recurrent_gdn(op: str, documents: Documents, further: dict[str, Any], decays: dict[str, Any]) -> None:
+    if unknown := [name for name in further if name != "transpose_state_layout"]:
+        raise TypeError(f"{op}: keywords must be those of its signature, got {', '.join(unknown)}")
+    if decays and documents.cp_context is not None:
+        raise ValueError(f"{op}: {' and '.join(decays)} must be None under a context, got a tensor")
+
+
+def _states(op: str, documents: Documents, further: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    state, v_first = options["initial_state"], options["state_v_first"]
+    documents.check_states(op, state, options["output_final_state"])
+    if further.get("head_first"):
+        raise ValueError(f"{op}: head_first must be False, got {further['head_first']!r}")
+    if "transpose_state_layout" in further:
+        if v_first:
+            raise ValueError(f"{op}: state_v_first must come without its old name transpose_state_layout, got both")
+        warnings.warn(f"{op}: transpose_state_layout is now called state_v_first", DeprecationWarning, stacklevel=5)
+        v_first = further["transpose_state_layout"]
+    is_narrow = isinstance(state, Tensor) and state.dtype in (torch.bfloat16, torch.float16)
+    return {"initial_state": state.float() if is_narrow else state, "state_v_first": v_first}
