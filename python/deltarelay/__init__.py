@@ -1,6 +1,6 @@
 """GDN, KDA, the short convolution and softmax attention on packed documents, split over any number of ranks."""
 
-from . import compat, hf
+from . import compat, hf, megatron
 from ._attention import merge_attention, varlen_attention
 from ._checkpointing import keep_attention
 from ._context import Context, build_cp_context
@@ -29,6 +29,7 @@ __all__ = [
     "gated_rms_norm",
     "hf",
     "keep_attention",
+    "megatron",
     "merge_attention",
     "state_gradient_summary",
     "state_summary",

@@ -63,9 +63,11 @@ hf.enable(model, *, group=None, low_memory=False, slice_tokens=8192)
 hf.shard_batch(model, batch, **options)
 hf.token_logprobs(model, batch, *, temperature=1.0, **options)
 hf.unshard(local, batch, cp_context)
+megatron.convert_spec(spec, *, attention=True)
 """
 SIGNATURES = dict(re.findall(r"([\w.]+)(\(.*?\))$", FUNCTIONS.replace("\n    ", " "), re.MULTILINE))
 OTHERS = {"Context", "Context.method", "compat", "hf"}
+OTHERS |= {"megatron", "megatron.DotProductAttention", "megatron.GatedDeltaNet", "megatron.KimiDeltaAttention"}
 
 
 def public(names):
@@ -78,6 +80,7 @@ def test_the_public_names():
     found |= {f"Context.{name}" for name in public(vars(deltarelay.Context))}
     found |= {f"hf.{name}" for name in public(vars(deltarelay.hf))}
     found |= {f"compat.{name}" for name in deltarelay.compat.__all__}
+    found |= {f"megatron.{name}" for name in public([*vars(deltarelay.megatron), *deltarelay.megatron.__all__])}
     found |= public(path.stem for path in Path(deltarelay.__file__).parent.glob("*.py"))
     assert found == SIGNATURES.keys() | OTHERS
 
