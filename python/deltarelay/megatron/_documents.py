@@ -1,6 +1,6 @@
 """Where a microbatch's documents lie, and the context that its layers share.
 
-Building a context is a collective, so whether a layer builds one follows from the calls that its group's ranks all make.
+Building a context is a collective, so whether a layer builds one follows from calls that all of its ranks make.
 """
 
 from __future__ import annotations

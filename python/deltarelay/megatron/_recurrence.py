@@ -80,9 +80,10 @@ class _Recurrence(common._GDNBase):  # type: ignore[misc]
         require_none(op, inference_context=inference_context, inference_params=inference_params)
         if is_packed(packed_seq_params):
             require(op, "the batch size of packed hidden_states", hidden_states.shape[1], 1)
-        # Split before the transposes, the gradients join in the order that the projection's backward reads.
         inputs, options = self._mixer_inputs(hidden_states)
-        tokens, rows = inputs[0].shape[:2]  # With sequence parallelism, the projections have gathered the tokens.
+        # The transposes follow the split, so the gradients join in the layout that the projection's backward reads.
+        qkv, g, beta, gate = (x.transpose(0, 1) for x in inputs)
+        rows, tokens, _ = qkv.shape  # With sequence parallelism, the projections have gathered the tokens.
         group = resolve_cp_group((pg_collection or self.pg_collection).cp, packed_seq_params)
         documents = documents_of(op, self, packed_seq_params, group, config.linear_cp_layout, tokens)
 
@@ -91,7 +92,10 @@ class _Recurrence(common._GDNBase):  # type: ignore[misc]
         norm_weight = self.out_norm.weight
         all_checkpointed = config.recompute_granularity == "full" and config.recompute_method == "uniform"
         output, _, _ = delta_mixer(
-            *(x.transpose(0, 1) for x in inputs),
+            qkv,
+            g,
+            beta,
+            gate,
             conv_weight=self.conv1d.weight.squeeze(1),
             conv_bias=self.conv1d.bias,
             A_log=self.A_log,
@@ -100,7 +104,8 @@ class _Recurrence(common._GDNBase):  # type: ignore[misc]
             eps=config.layernorm_epsilon,
             key_heads=self.num_k_heads_local_tp,
             recompute=not (self.recompute_gdn or all_checkpointed),
-            **documents._asdict(),
+            cu_seqlens=documents.cu_seqlens,
+            cp_context=documents.cp_context,
             **options,
         )
         return output.transpose(0, 1).contiguous().view(tokens, rows, self.v_dim_local_tp)
