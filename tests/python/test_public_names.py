@@ -66,9 +66,11 @@ hf.register_family(*, decoder, recurrence, attention, project, weights, output='
 hf.shard_batch(model, batch, **options)
 hf.token_logprobs(model, batch, *, temperature=1.0, **options)
 hf.unshard(local, batch, cp_context)
+megatron.convert_spec(spec, *, attention=True)
 """
 SIGNATURES = dict(re.findall(r"([\w.]+)(\(.*?\))$", FUNCTIONS.replace("\n    ", " "), re.MULTILINE))
 OTHERS = {"Context", "Context.method", "compat", "fla", "hf"}
+OTHERS |= {"megatron", "megatron.DotProductAttention", "megatron.GatedDeltaNet", "megatron.KimiDeltaAttention"}
 # frameworks/test_fla.py compares their signatures with FLA's.
 FLA = """
 FLACPContext FusedRMSNormGated ShortConvolution build_cp_context causal_conv1d causal_conv1d_update
@@ -87,6 +89,7 @@ def test_the_public_names():
     found |= {f"Context.{name}" for name in public(vars(deltarelay.Context))}
     found |= {f"hf.{name}" for name in public(vars(deltarelay.hf))}
     found |= {f"compat.{name}" for name in deltarelay.compat.__all__}
+    found |= {f"megatron.{name}" for name in public([*vars(deltarelay.megatron), *deltarelay.megatron.__all__])}
     found |= public(path.stem for path in Path(deltarelay.__file__).parent.glob("*.py"))
     assert found == SIGNATURES.keys() | OTHERS
     assert public(vars(deltarelay.fla)) == set(deltarelay.fla.__all__) == set(FLA.split())
