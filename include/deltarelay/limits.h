@@ -13,6 +13,8 @@ inline constexpr std::int64_t kTokens = 1'000'000'000;
 /// Likewise, and also the slots of a pool.
 inline constexpr std::int64_t kDocuments = 50'000'000;
 inline constexpr std::int64_t kConvolutionWidth = 128;
+/// Of a slot in a pool.
+inline constexpr std::int64_t kConvolutionColumns = 1'024;
 inline constexpr std::int64_t kConvolutionChannels = kHeads * kHeadSize;
 inline constexpr std::int64_t kRanks = 16'384;
 inline constexpr std::int64_t kThreads = 4'096;

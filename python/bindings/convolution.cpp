@@ -69,7 +69,7 @@ nb::object on_pool(const nb::tuple& tensors, const nb::tuple& options, const nb:
   Call call{.inputs = convolution_inputs(tensors, options, nullptr, op, kDecodes ? "cache" : "initial_state"),
             .slots = slots_of(slots, op)};
   Results results(Fields::of<"x">(tensors), call.inputs.x);
-  results.like(call.inputs.x, call.output);
+  add_output(results, slots, op, call.inputs.x, call.output);
   return results.run(call)[0];
 }
 

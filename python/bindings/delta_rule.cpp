@@ -93,7 +93,7 @@ nb::tuple decode(const nb::tuple& tensors, const nb::tuple& options, const nb::t
   const bool with_final_state = flag(output_final_state, op, "output_final_state");
   if (!call.inputs.k.present()) throw_type_error(op, "k", "a tensor", nb::none());
   Results results(Fields::of<"k">(tensors), call.inputs.k);
-  results.like(call.inputs.v, call.output);
+  add_output(results, slots, op, call.inputs.v, call.output);
   results.state(with_final_state, with_final_state ? state_shape(call) : StateShape{}, call.final_state);
   return results.run(call);
 }
@@ -103,7 +103,7 @@ nb::object prefill(const nb::tuple& tensors, const nb::tuple& options, const nb:
   DeltaRulePrefill call{.inputs = inputs_of(op, tensors, options, nullptr), .slots = slots_of(slots, op)};
   if (!call.inputs.k.present()) throw_type_error(op, "k", "a tensor", nb::none());
   Results results(Fields::of<"k">(tensors), call.inputs.k);
-  results.like(call.inputs.v, call.output);
+  add_output(results, slots, op, call.inputs.v, call.output);
   return results.run(call)[0];
 }
 

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <utility>
 
 #include "torch_bridge.h"
 
@@ -35,13 +36,18 @@ class Fields {
   [[nodiscard]] TensorView view(const char* argument = Name.text.data()) const {
     const nb::object tensor = of<Name>(tuple_);
     if (tensor.is_none()) return {};
-    if (!pending_) pending_ = collectives_pending();
-    return view_of(tensor, op_, argument, *pending_);
+    if (!std::exchange(asked_, true)) pending_ = collectives_pending();
+    return view_of(tensor, op_, argument, pending_);
   }
 
   template <FieldName Name>
   [[nodiscard]] bool flag() const {
     return python::flag(of<Name>(tuple_), op_, Name.text.data());
+  }
+
+  template <FieldName Name>
+  [[nodiscard]] std::optional<bool> optional_flag() const {
+    return of<Name>(tuple_).is_none() ? std::nullopt : std::optional(flag<Name>());
   }
 
   template <FieldName Name>
@@ -61,7 +67,8 @@ class Fields {
  private:
   nb::handle tuple_;
   const char* op_;
-  mutable std::optional<bool> pending_;  // Asked once for all the fields.
+  mutable bool asked_ = false;  // Once for all the fields.
+  mutable bool pending_ = false;
 };
 
 }  // namespace deltarelay::python

@@ -25,6 +25,12 @@ def may_copy(x: Tensor, token_dims: int = 0) -> bool:
     return not (is_freed(x) or math.prod(x.shape[:token_dims]) > _native.most_tokens)
 
 
+def widened(state: Any) -> Any:
+    """A 16-bit initial state as float32. Anything else is left for the compiled module to judge."""
+    is_narrow = isinstance(state, Tensor) and state.dtype in (torch.bfloat16, torch.float16)
+    return state.float() if is_narrow and may_copy(state) else state
+
+
 def on_host(cu_seqlens: Any) -> Any:
     """Anything but a GPU tensor is left for the compiled module to judge."""
     on_gpu = isinstance(cu_seqlens, Tensor) and cu_seqlens.is_cuda

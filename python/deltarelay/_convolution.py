@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import _native
-from ._arguments import Results, may_copy
+from ._arguments import Results, widened
 from ._autocast import autocast, is_autocasting
 from ._context import Context, call_under, split_of
 from ._failures import as_operator, collective, together
@@ -65,6 +65,11 @@ def causal_conv1d(
     has_initial_state: Tensor | None = None,
     checkpoint_indices: Tensor | None = None,
     checkpoint_every: int | None = None,
+    padding_slot: int | None = None,
+    checkpoint_offsets: Tensor | None = None,
+    checkpoint_states: Tensor | None = None,
+    history_first: bool | None = None,
+    out: Tensor | None = None,
 ) -> Results:
     """y[t] = activation(bias + sum(weight[:, i] * x[t - (W - 1) + i])) + residual[t], restarting at each document.
 
@@ -80,8 +85,9 @@ def causal_conv1d(
         cu_seqlens_cpu: a host copy of `cu_seqlens`, which is then checked in full.
         cp_context: the tensors hold this rank's tokens, and the context's boundaries replace `cu_seqlens`.
         batch_invariant: refuses a context. Without one, a document's bits never depend on what it is packed with.
-        state_indices, has_initial_state, checkpoint_indices, checkpoint_every: as for `chunk_gated_delta_rule`. The
-            pool is [slots, D, W], of any of the three types.
+        state_indices, has_initial_state, checkpoint_indices, checkpoint_every, padding_slot, checkpoint_offsets,
+            checkpoint_states, out: as for `chunk_gated_delta_rule`.
+        history_first: as for `causal_conv1d_update`, whose pool this takes.
         backend, chunk_indices: tuning hints, which have no effect.
 
     Returns:
@@ -93,6 +99,11 @@ def causal_conv1d(
         has_initial_state=has_initial_state,
         checkpoint_indices=checkpoint_indices,
         checkpoint_every=checkpoint_every,
+        padding_slot=padding_slot,
+        checkpoint_offsets=checkpoint_offsets,
+        checkpoint_states=checkpoint_states,
+        history_first=history_first,
+        out=out,
     )
     return call_under(
         "causal_conv1d", cp_context, _call, tensors, slots, activation, output_final_state, batch_invariant
@@ -111,14 +122,25 @@ def causal_conv1d_update(
     state_indices: Tensor | None = None,
     has_initial_state: Tensor | None = None,
     num_accepted_tokens: Tensor | None = None,
+    padding_slot: int | None = None,
+    draft_states: Tensor | None = None,
+    draft_indices: Tensor | None = None,
+    draft_parents: Tensor | None = None,
+    history_first: bool | None = None,
+    out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`causal_conv1d` for a few tokens of each of N sequences, in place on their states. It has no gradient.
 
     Args:
         x: [N, T, D]; for one token each, also [N, D] or [1, N, D]. With `cu_seqlens`, [T, D] or [1, T, D].
-        cache: [N, D, W], or a pool [slots, D, W] with `state_indices`; float32, bfloat16 or float16.
+        cache: [N, D, W], or a pool [slots, D, W] with `state_indices`; float32, bfloat16 or float16. On the CPU it
+            may have W - 1 or more columns.
         weight: [D, W]. It must be given.
-        state_indices, has_initial_state, num_accepted_tokens: as for `fused_recurrent_gated_delta_rule`.
+        state_indices, has_initial_state, num_accepted_tokens, padding_slot, draft_states, draft_indices, draft_parents,
+            out: as for `fused_recurrent_gated_delta_rule`.
+        history_first: what a slot holds, which must be said for more than W columns. False: the last inputs, the newest
+            last. True: the last W - 1 inputs and then spare columns. With `num_accepted_tokens` and `state_indices`
+            [N], those make it a rolling window of draft tokens.
 
     Returns:
         The output, of the shape of x, and `cache`.
@@ -140,10 +162,20 @@ def causal_conv1d_update(
 
     tensors = Tensors(as_batch(x), weight, bias, as_batch(residual), cache, cu_seqlens, None).autocast()
     slots = Slots(
-        state_indices=state_indices, has_initial_state=has_initial_state, num_accepted_tokens=num_accepted_tokens
+        state_indices=state_indices,
+        has_initial_state=has_initial_state,
+        num_accepted_tokens=num_accepted_tokens,
+        padding_slot=padding_slot,
+        draft_states=draft_states,
+        draft_indices=draft_indices,
+        draft_parents=draft_parents,
+        history_first=history_first,
+        out=as_batch(out),
     )
     options = Options(silu=_is_silu(op, activation))
     output = call_in_place(op, "convolution_update", _native.convolution_update, tensors, options, slots)
+    if out is not None:
+        return out, cache
     return output if tensors.x is x else output.view(x.shape), cache
 
 
@@ -165,12 +197,12 @@ def _call(
     if batch_invariant and context is not None:
         raise ValueError(f"{op}: batch_invariant must be off under a context, where the cuts depend on the packing")
     options, state, tensors = Options(silu=_is_silu(op, activation)), tensors.initial_state, tensors.autocast()
-    if slots.any_given():
+    if slots.first_given():
         refuse_context(op, context)
         output = call_in_place(op, "convolution_prefill", _native.convolution_prefill, tensors, options, slots)
         return output, state if output_final_state else None
-    if isinstance(state, Tensor) and state.dtype in (torch.bfloat16, torch.float16) and may_copy(state):
-        tensors = tensors._replace(initial_state=state.float())
+    if state is not None:
+        tensors = tensors._replace(initial_state=widened(state))
     split, save = split_of(context), wants_gradient(tensors)
     if is_traced(op, tensors.x, tensors):
         output, final, _ = split.operator("convolution")(*tensors, *options, *split, bool(output_final_state), save)

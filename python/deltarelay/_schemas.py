@@ -13,6 +13,7 @@ _TYPES = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
     bool: "bool",
+    bool | None: "bool?",
     float: "float",
     float | None: "float?",
     int: "int",
@@ -22,10 +23,10 @@ _TYPES = {
 }
 
 
-def schema(structs: Structs, written: str | None = None) -> list[str]:
-    """The declarations of all the fields, in order. The operator overwrites the optional tensor `written`."""
+def schema(structs: Structs, written: Sequence[str] = ()) -> list[str]:
+    """The declarations of all the fields, in order. The operator overwrites the optional tensors `written`."""
     return [
-        f"{'Tensor(a!)?' if name == written else _TYPES[hint]} {name}"
+        f"{f'Tensor({name}!)?' if name in written else _TYPES[hint]} {name}"
         for struct in structs
         for name, hint in get_type_hints(struct).items()
     ]

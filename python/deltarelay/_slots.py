@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ._gradients import wants_gradient
 from ._schemas import Structs
-from ._tracing import LIBRARY, define, fake_like, is_traced
+from ._tracing import LIBRARY, define, fake_like, is_traced, without_none
 
 
 class Slots(NamedTuple):
@@ -19,27 +19,38 @@ class Slots(NamedTuple):
     num_accepted_tokens: Tensor | None = None
     checkpoint_indices: Tensor | None = None
     checkpoint_every: int | None = None
+    padding_slot: int | None = None
+    checkpoint_offsets: Tensor | None = None
+    checkpoint_states: Tensor | None = None
+    draft_states: Tensor | None = None
+    draft_indices: Tensor | None = None
+    draft_parents: Tensor | None = None
+    history_first: bool | None = None
+    out: Tensor | None = None
 
-    def any_given(self) -> bool:
-        return not (
-            self.state_indices is None
-            and self.has_initial_state is None
-            and self.num_accepted_tokens is None
-            and self.checkpoint_indices is None
-            and self.checkpoint_every is None
-        )
+    def first_given(self) -> str | None:
+        for index, value in enumerate(self):
+            if value is not None:
+                return self._fields[index]
+        return None
 
 
 NO_SLOTS = Slots()
+Implementation = Callable[..., Tensor | None]  # It returns None where it was given `out`.
 
 
-def register_in_place(name: str, structs: Structs, implementation: Callable[..., Tensor], like: str) -> None:
-    """An operator that takes `structs` and then the slots. Its result has the shape and type of tensor `like`."""
+def register_in_place(name: str, structs: Structs, implementation: Implementation, like: str) -> None:
+    """An operator that takes `structs` and then the slots. Its result is like tensor `like`, or empty with `out`."""
 
-    def fake(tensors: Any, *_: Any) -> Tensor | None:
-        return fake_like(getattr(tensors, like))
+    def real(tensors: Any, options: Any, slots: Slots) -> Tensor:
+        return without_none((implementation(tensors, options, slots),), tensors.initial_state)[0]
 
-    define(name, (*structs, Slots), "", 1, implementation, fake, written="initial_state")
+    def fake(tensors: Any, options: Any, slots: Slots) -> Tensor:
+        output = fake_like(getattr(tensors, like) if slots.out is None else None)
+        return without_none((output,), tensors.initial_state)[0]
+
+    written = "initial_state", "checkpoint_states", "draft_states", "out"
+    define(name, (*structs, Slots), "", 1, real, fake, written=written)
     LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
 
 
@@ -56,15 +67,23 @@ class _NoGradient(torch.autograd.Function):
         raise RuntimeError(f"{ctx.op}: a call that overwrites its states has no gradient")
 
 
-def call_in_place(op: str, name: str, eager: Callable[..., Tensor], tensors: Any, options: Any, slots: Slots) -> Tensor:
+def call_in_place(op: str, name: str, eager: Implementation, tensors: Any, options: Any, slots: Slots) -> Tensor:
     """Runs the operator `name`, or its implementation `eager`. The pool is `tensors.initial_state`."""
     if is_traced(op, tensors[1], tensors):
         if wants_gradient(tensors):
             raise RuntimeError(f"{op}: a call that overwrites its states has no gradient; trace it under no_grad")
         traced: Tensor = getattr(torch.ops.deltarelay, name)(*tensors, *options, *slots)
-        return traced
+        return traced if slots.out is None else slots.out
     output = eager(tensors, options, slots)
-    torch.autograd.graph.increment_version(tensors.initial_state)
+    if output is None:
+        output = slots.out
+    assert output is not None
+    written = (
+        tensors.initial_state if slots.draft_states is None else slots.draft_states,
+        slots.checkpoint_states,
+        slots.out,
+    )
+    torch.autograd.graph.increment_version([x for x in written if x is not None])
     if wants_gradient(tensors):
         output = _NoGradient.apply(op, output, *tensors)
     return output

@@ -75,7 +75,7 @@ def define(
     implementation: Callable[..., Any],
     fake: Callable[..., Any],
     tags: Sequence[torch.Tag] = (),
-    written: str | None = None,
+    written: Sequence[str] = (),
 ) -> None:
     """Adds `torch.ops.deltarelay.<name>`, which returns so many tensors, or for None a list.
 

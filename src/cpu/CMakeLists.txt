@@ -6,7 +6,7 @@ add_library(deltarelay_cpu OBJECT
   huge_pages.cpp instruction_sets.cpp tensor_kernels.cpp threads.cpp
   attention/kernels.cpp
   convolution/kernels.cpp convolution/strip.cpp
-  delta_rule/decode/kernels.cpp delta_rule/kernels.cpp delta_rule/schedule.cpp
+  delta_rule/decode/kernels.cpp delta_rule/kernels.cpp delta_rule/prefill.cpp delta_rule/schedule.cpp
   logprobs/kernels.cpp
   norm/kernels.cpp)
 # Compiled once for each instruction set. Each defines a table of kernels; see tables.h.

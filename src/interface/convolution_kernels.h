@@ -7,7 +7,7 @@
 #include <cstdint>
 
 #include "deltarelay/tensor.h"
-#include "interface/sequences.h"
+#include "interface/requests.h"
 
 namespace deltarelay {
 
@@ -52,7 +52,7 @@ struct ConvolutionBackwardParams {
 struct ConvolutionUpdateParams {
   ConvolutionProblem problem;
   Sequences sequences;
-  TensorView pool;  ///< [slots, D, W], any of the three float types.
+  TensorView pool;  ///< [slots, D, W] or, for `serve`, at least W - 1 columns; any of the three float types.
   TensorView residual;
   TensorView output;
   /// The output holds a forward from zero states already, so only the tokens that see a state are written again.
@@ -83,6 +83,12 @@ class ConvolutionKernels {
   virtual void run(const ConvolutionBackwardParams& params, const Execution& execution) const = 0;
   virtual void run(const ConvolutionUpdateParams& params, const Execution& execution) const = 0;
   virtual void run(const RowSumParams& params, const Execution& execution) const = 0;
+
+  /// An update with options. A back end overrides this once ops/slots.cpp lets any of them through.
+  virtual void serve(const ConvolutionUpdateParams& params, const SlotOptions& /*options*/,
+                     const Execution& execution) const {
+    run(params, execution);
+  }
 };
 
 }  // namespace deltarelay

@@ -1,11 +1,12 @@
 // The kernels that take the recurrence's states through slots, and the interface that each back end implements.
-// Everything here has passed validation. States are float32 [rows, HV, K, V], with any strides.
+// Everything here has passed validation. States are [rows, HV, K, V], with any strides. They are float32, except
+// that decoding takes any float type that ops/slots.cpp lets through.
 #pragma once
 
 #include <cstddef>
 
 #include "interface/delta_rule_params.h"
-#include "interface/sequences.h"
+#include "interface/requests.h"
 
 namespace deltarelay {
 
@@ -15,7 +16,10 @@ struct DecodeParams {
   TensorView source;       ///< Optional: the states that sequences start from.
   TensorView destination;  ///< Optional: where states go. It is `source` itself, or overlaps nothing.
   TensorView output;
+  SlotOptions options;
 };
+
+// A back end without `PrefillKernels` runs the ordinary forward between the next four steps.
 
 /// Each sequence's first state, from the pool into its row.
 struct GatherParams {

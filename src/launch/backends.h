@@ -9,6 +9,7 @@
 #include "interface/delta_rule_kernels.h"
 #include "interface/logprobs_kernels.h"
 #include "interface/norm_kernels.h"
+#include "interface/prefill_kernels.h"
 #include "interface/tensor_kernels.h"
 
 namespace deltarelay {
@@ -21,6 +22,7 @@ struct Backend {
   const AttentionKernels& attention;
   const NormKernels& norm;
   const LogprobsKernels& logprobs;
+  const PrefillKernels* prefill = nullptr;  ///< Optional.
 };
 
 /// Fails unless this build and this machine can run on the argument's device.

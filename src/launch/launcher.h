@@ -63,11 +63,7 @@ class Launcher {
 
   template <class Params>
   void run(const Params& params) {
-    if (live_) {
-      backend_.delta_rule.run(params, execution_);
-    } else {
-      kernel_bytes_ = std::max(kernel_bytes_, backend_.delta_rule.workspace_bytes(params, execution_.threads));
-    }
+    run_on_threads(backend_.delta_rule, params);
   }
 
   void run(const ConvolutionForwardParams& params) {
@@ -76,17 +72,14 @@ class Launcher {
 
   void run(const ConvolutionBackwardParams& params) { run_or_size(backend_.convolution, params); }
 
-  void run(const ConvolutionUpdateParams& params) {
-    if (live_) backend_.convolution.run(params, execution_);
+  void run(const ConvolutionUpdateParams& params, const SlotOptions& options) {
+    if (live_) backend_.convolution.serve(params, options, execution_);
   }
 
-  void run(const DecodeParams& params) {
-    if (live_) {
-      backend_.decode.run(params, execution_);
-    } else {
-      kernel_bytes_ = std::max(kernel_bytes_, backend_.decode.workspace_bytes(params, execution_.threads));
-    }
-  }
+  void run(const DecodeParams& params) { run_on_threads(backend_.decode, params); }
+
+  [[nodiscard]] bool prefills_in_place() const { return backend_.prefill != nullptr; }
+  void run(const PrefillParams& params) { run_on_threads(*backend_.prefill, params); }
 
   /// The steps around a prefill.
   template <class Params>
@@ -146,6 +139,15 @@ class Launcher {
       kernels.run(params, execution_);
     } else {
       kernel_bytes_ = std::max(kernel_bytes_, kernels.workspace_bytes(params));
+    }
+  }
+
+  template <class Kernels, class Params>
+  void run_on_threads(const Kernels& kernels, const Params& params) {
+    if (live_) {
+      kernels.run(params, execution_);
+    } else {
+      kernel_bytes_ = std::max(kernel_bytes_, kernels.workspace_bytes(params, execution_.threads));
     }
   }
 

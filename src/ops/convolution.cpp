@@ -128,24 +128,24 @@ class Convolution {
 
   /// In prefill the ordinary forward runs from zero states, and an update then mends each sequence's first tokens.
   [[nodiscard]] auto steps(Argument pool, const Slots& slots, const TensorView& output, Phase phase) const {
-    check_.dims(pool, 3, "[slots, D, W]");
-    const bool indexed = slots.state_indices.present();
-    check_.shape(
-        pool,
-        {indexed || phase == Phase::prefill ? pool.view.shape[0] : documents_.count, problem_.channels, problem_.width},
-        indexed ? "[slots, D, W]" : "[N, D, W]");
-    check_.floating(pool);
-    check_.same_device(pool, x());
+    check_pool(pool, slots, phase);
     check_.like({"output", output}, x());
     check_.writable({{"output", output}, pool}, {x(), weight(), bias(), residual()});
-    const ConvolutionUpdateParams checked{
-        .problem = problem_,
-        .sequences = checked_sequences(check_, x(), documents_, slots, pool.view.shape[0], phase),
-        .pool = pool.view,
-        .residual = inputs_.residual,
-        .output = output,
-        .after_forward = phase == Phase::prefill};
-    return [this, checked](Launcher& launcher) {
+    CheckedSlots served = checked_slots(check_, x(), documents_, slots, {pool, problem_.width}, phase);
+    SlotOptions& options = served.options;
+    check_.writable({{stop_states(slots).name, options.stop_states}},
+                    {{"output", output}, x(), weight(), bias(), residual()});
+    // Only a rolling window uses the spare columns.
+    const bool has_spare = slots.history_first.value_or(false) && !options.window_accepted.present();
+    const std::int64_t columns = has_spare ? problem_.width - 1 : pool.view.shape[2];
+    options.stop_states = options.stop_states.slice(2, 0, columns);
+    const ConvolutionUpdateParams checked{.problem = problem_,
+                                          .sequences = served.sequences,
+                                          .pool = pool.view.slice(2, 0, columns),
+                                          .residual = inputs_.residual,
+                                          .output = output,
+                                          .after_forward = phase == Phase::prefill};
+    return [this, checked, options](Launcher& launcher) {
       ConvolutionUpdateParams params = checked;
       Staging staging(documents_, launcher, true);
       staging.input(params.problem.x);
@@ -154,7 +154,7 @@ class Convolution {
       params.sequences = with_boundaries(params.sequences, documents_, launcher);
       params.problem.cu_seqlens = params.sequences.cu_seqlens;
       if (params.after_forward) launcher.run(ConvolutionForwardParams{params.problem, params.residual, params.output});
-      launcher.run(params);
+      launcher.run(params, options);
       staging.finish();
     };
   }
@@ -170,6 +170,24 @@ class Convolution {
     check_.shape(state, state_shape(), "[N, D, W]");
     check_.dtype(state, DType::float32);
     check_.same_device(state, x());
+  }
+
+  void check_pool(Argument pool, const Slots& slots, Phase phase) const {
+    check_.dims(pool, 3, "[slots, D, W]");
+    const bool indexed = slots.state_indices.present();
+    const std::int64_t columns = pool.view.shape[2];
+    const std::int64_t width = problem_.width;
+    check_.shape(pool,
+                 {indexed || phase == Phase::prefill ? pool.view.shape[0] : documents_.count, problem_.channels,
+                  columns < width - 1 ? width : columns},
+                 indexed ? "[slots, D, W]" : "[N, D, W]");
+    if (columns > width && !slots.history_first) {
+      check_.fail(pool.name, " must have W - 1 or W = ", width,
+                  " columns unless history_first says what they hold, got ", shape_of(pool.view));
+    }
+    check_.at_most(pool.name, columns, limits::kConvolutionColumns, "columns");
+    check_.floating(pool);
+    check_.same_device(pool, x());
   }
 
   template <class Params>

@@ -187,22 +187,28 @@ SavedSize CheckedInputs::saved_size() const {
 
 TensorView CheckedInputs::state(Argument argument) const {
   if (!argument.view.present()) return {};
-  return states(argument, documents_.state_rows, inputs_.options.state_v_first ? "[N, HV, V, K]" : "[N, HV, K, V]");
+  check_states(argument, documents_.state_rows, inputs_.options.state_v_first ? "[N, HV, V, K]" : "[N, HV, K, V]");
+  check_.dtype(argument, DType::float32);
+  return keys_first(argument.view);
 }
 
 TensorView CheckedInputs::pool(Argument argument) const {
   const char* symbols = inputs_.options.state_v_first ? "[slots, HV, V, K]" : "[slots, HV, K, V]";
   check_.dims(argument, 4, symbols);
-  return states(argument, argument.view.shape[0], symbols);
+  check_states(argument, argument.view.shape[0], symbols);
+  check_.floating(argument);
+  return keys_first(argument.view);
 }
 
-TensorView CheckedInputs::states(Argument argument, std::int64_t rows, const char* symbols) const {
+void CheckedInputs::check_states(Argument argument, std::int64_t rows, const char* symbols) const {
   StateShape shape = state_shape();
   shape[0] = rows;
   check_.shape(argument, shape, symbols);
-  check_.dtype(argument, DType::float32);
   check_.same_device(argument, keys());
-  return inputs_.options.state_v_first ? argument.view.transpose(2, 3) : argument.view;
+}
+
+TensorView CheckedInputs::keys_first(const TensorView& states) const {
+  return inputs_.options.state_v_first ? states.transpose(2, 3) : states;
 }
 
 TensorView CheckedInputs::per_head(Argument argument, int channels) const {

@@ -28,8 +28,9 @@ class CheckedInputs {
   [[nodiscard]] DeltaRuleBackwardParams params(const DeltaRuleBackward& call) const;
   [[nodiscard]] StateSummaryParams params(const StateSummary& call) const;
   [[nodiscard]] GradientSummaryParams params(const StateGradientSummary& call) const;
-  /// States with any number of rows, as [slots, HV, K, V].
+  /// States of any float type with any number of rows, as [slots, HV, K, V].
   [[nodiscard]] TensorView pool(Argument argument) const;
+  [[nodiscard]] TensorView keys_first(const TensorView& states) const;
 
   [[nodiscard]] const Checker& checker() const { return check_; }
   [[nodiscard]] Argument keys() const { return {"k", inputs_.k}; }
@@ -47,8 +48,7 @@ class CheckedInputs {
   void check_options();
   void check_gate();
   void check_summary() const;
-
-  [[nodiscard]] TensorView states(Argument argument, std::int64_t rows, const char* symbols) const;
+  void check_states(Argument argument, std::int64_t rows, const char* symbols) const;
 
   // An absent argument stays absent.
   [[nodiscard]] TensorView state(Argument argument) const;                   // as [N, HV, K, V]

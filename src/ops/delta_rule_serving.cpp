@@ -1,4 +1,4 @@
-// Decoding, and prefill as the ordinary forward between a gather from the pool and a scatter back.
+// Decoding and prefill. Without a kernel of its own, that is the ordinary forward between a gather and a scatter.
 #include "deltarelay/serving.h"
 #include "ops/delta_rule_checks.h"
 #include "ops/slots.h"
@@ -31,7 +31,8 @@ class Serving {
                           .sequences = on_device(launcher),
                           .source = pool_.present() ? pool_ : forward.initial_state.rows,
                           .destination = pool_.present() ? pool_ : forward.final_state.rows,
-                          .output = forward.output};
+                          .output = forward.output,
+                          .options = options_};
       params.problem.cu_seqlens = params.sequences.cu_seqlens;
       launcher.run(params);
     };
@@ -42,6 +43,11 @@ class Serving {
       const Sequences sequences = on_device(launcher);
       DeltaRuleForwardParams forward = checked;
       forward.problem.cu_seqlens = sequences.cu_seqlens;
+      if (launcher.prefills_in_place()) {
+        const bool stops = sequences.stop_indices.present() || options_.stop_offsets.present();
+        const TensorView carried = stops ? take_states(sequences.count, launcher) : TensorView{};
+        return launcher.run(PrefillParams{forward.problem, sequences, options_, pool_, forward.output, carried});
+      }
       forward.initial_state.rows = take_states(sequences.count, launcher);
       forward.final_state.rows = take_states(sequences.count, launcher);
       launcher.move_states(GatherParams{sequences, pool_, forward.initial_state.rows});
@@ -55,24 +61,30 @@ class Serving {
   Serving(const DeltaRuleInputs& inputs, const Slots& slots, Phase phase)
       : inputs_(without_pool(Checker(op_name(inputs, phase)), inputs,
                              phase == Phase::prefill || slots.state_indices.present())),
-        checked_(op_name(inputs, phase), inputs_) {
-    if (slots.state_indices.present()) pool_ = checked_.pool({"initial_state", inputs.initial_state});
-    sequences_ =
-        checked_sequences(checked_.checker(), checked_.keys(), checked_.documents(), slots, pool_.shape[0], phase);
+        checked_(op_name(inputs, phase), inputs_),
+        stop_states_(stop_states(slots).name) {
+    const Argument pool{"initial_state", slots.state_indices.present() ? inputs.initial_state : pool_};
+    if (slots.state_indices.present()) pool_ = checked_.pool(pool);
+    const CheckedSlots served =
+        checked_slots(checked_.checker(), checked_.keys(), checked_.documents(), slots, {pool}, phase);
+    sequences_ = served.sequences;
+    options_ = served.options;
+    options_.stop_states = checked_.keys_first(options_.stop_states);
   }
 
   [[nodiscard]] DeltaRuleForwardParams checked_forward(const TensorView& output, const TensorView& final_state) const {
     checked_.checker().writable(
-        {{"initial_state", pool_}},
+        {{"initial_state", pool_}, {stop_states_, options_.stop_states}},
         {{"output", output}, {"q", inputs_.q}, checked_.keys(), {"v", inputs_.v}, {"g", inputs_.g}});
     return checked_.params(DeltaRuleForward{.output = output, .final_state = final_state});
   }
 
   Sequences on_device(Launcher& launcher) const { return with_boundaries(sequences_, checked_.documents(), launcher); }
 
-  /// In the pool's order of K and V.
+  /// float32, in the pool's order of K and V.
   TensorView take_states(std::int64_t count, Launcher& launcher) const {
-    const TensorView model = resized(pool_, 0, count);
+    TensorView model = resized(pool_, 0, count);
+    model.dtype = DType::float32;
     return keys_are_inner(pool_) ? launcher.take_like(model.transpose(2, 3)).transpose(2, 3)
                                  : launcher.take_like(model);
   }
@@ -97,8 +109,10 @@ class Serving {
 
   DeltaRuleInputs inputs_;
   CheckedInputs checked_;
+  const char* stop_states_;
   TensorView pool_;  // [slots, HV, K, V]
   Sequences sequences_;
+  SlotOptions options_;
 };
 
 template <class Call>

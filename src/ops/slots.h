@@ -5,17 +5,34 @@
 
 #include "core/checker.h"
 #include "deltarelay/serving.h"
-#include "interface/sequences.h"
+#include "interface/requests.h"
 #include "ops/documents.h"
 
 namespace deltarelay {
 
 enum class Phase : std::uint8_t { prefill, decode };
 
-/// `tokens` has the shape [B, T, ...], and `pool_slots` counts only with `state_indices`. Values on the host are
-/// checked in full. Boundaries that are not on the device yet are left out of the result.
-Sequences checked_sequences(const Checker& check, Argument tokens, const Documents& documents, const Slots& slots,
-                            std::int64_t pool_slots, Phase phase);
+/// States that have passed their op's checks, in the caller's order of dimensions. Absent for a decoding without slots.
+struct Pool {
+  Argument states;
+  std::int64_t width = 0;  ///< W for the convolution, else 0.
+};
+
+struct CheckedSlots {
+  Sequences sequences;
+  SlotOptions options;
+};
+
+/// `tokens` has the shape [B, T, ...]. Values on the host are checked in full. Boundaries that are not on the device
+/// yet are left out of the result.
+CheckedSlots checked_slots(const Checker& check, Argument tokens, const Documents& documents, const Slots& slots,
+                           const Pool& pool, Phase phase);
+
+/// What a call writes beside its pool and its output; absent if nothing.
+inline Argument stop_states(const Slots& slots) {
+  if (slots.draft_states.present()) return {"draft_states", slots.draft_states};
+  return {"checkpoint_states", slots.checkpoint_states};
+}
 
 /// Adds the boundaries that were on the host.
 inline Sequences with_boundaries(Sequences sequences, const Documents& documents, Launcher& launcher) {

@@ -64,7 +64,7 @@ def make_case(device, kind, lengths, slots=12, dtype="float32", padding=0, v_fir
     return PoolCase(kind, tokens, others | case.inputs, case.boundaries, memory)
 
 
-def _advance(case, begin, end, state):
+def advance(case, begin, end, state):
     """The oracle's output [tokens, ...] and state."""
     tokens = {name: x[:, begin:end].cpu() for name, x in case.tokens.items()}
     if case.kind == "convolution":
@@ -95,7 +95,7 @@ def expected(case):
             state.zero_()
         for start, stop in pairwise([begin, *stops]):
             if stop > start:
-                output[start:stop], state = _advance(case, start, stop, state)
+                output[start:stop], state = advance(case, start, stop, state)
             for row in (2 * each for each in stops[stop] if each >= 0):
                 memory[row] = state
                 written.append(row)

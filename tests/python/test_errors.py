@@ -62,7 +62,7 @@ BAD_TYPES = [
     ),
     ({"g": None}, "g must be a tensor, got none"),
     ({"k": None}, "k must be a tensor, got none"),
-    ({"initial_state": ones(1, 4, 8, 6).half()}, "initial_state must be float32, got float16"),
+    ({"initial_state": ones(1, 4, 8, 6).double()}, "initial_state must be float32, got float64"),
     ({"cu_seqlens": [0, 10]}, "cu_seqlens must be a tensor, got list"),
     ({"cu_seqlens": torch.tensor([0.0, 10.0])}, "cu_seqlens must be int32 or int64, got float32"),
     ({"scale": "1"}, "scale must be a number or None, got str"),

@@ -14,21 +14,25 @@ build_cp_context(cu_seqlens, group, conv1d_kernel_size=None, cu_seqlens_cpu=None
 causal_conv1d(x, weight, bias=None, residual=None, initial_state=None, output_final_state=False, activation=None,
     backend=None, cu_seqlens=None, cu_seqlens_cpu=None, chunk_indices=None, cp_context=None, *,
     batch_invariant=False, state_indices=None, has_initial_state=None, checkpoint_indices=None,
-    checkpoint_every=None)
+    checkpoint_every=None, padding_slot=None, checkpoint_offsets=None, checkpoint_states=None, history_first=None,
+    out=None)
 causal_conv1d_update(x, cache, residual=None, weight=None, bias=None, activation=None, *, cu_seqlens=None,
-    state_indices=None, has_initial_state=None, num_accepted_tokens=None)
+    state_indices=None, has_initial_state=None, num_accepted_tokens=None, padding_slot=None, draft_states=None,
+    draft_indices=None, draft_parents=None, history_first=None, out=None)
 chunk_gated_delta_rule(q, k, v, g, beta, scale=None, initial_state=None, output_final_state=False,
     use_qk_l2norm_in_kernel=False, use_beta_sigmoid_in_kernel=False, allow_neg_eigval=False, state_v_first=False,
     cu_seqlens=None, cu_seqlens_cpu=None, cp_context=None, *, use_gate_in_kernel=False, A_log=None, dt_bias=None,
     lower_bound=None, allow_fade=True, batch_invariant=False, check_values=False, state_indices=None,
     has_initial_state=None, checkpoint_indices=None, checkpoint_every=None, chunk_size=None, chunk_indices=None,
-    safe_gate=False, disable_recompute=False, backend=None)
+    safe_gate=False, disable_recompute=False, backend=None, padding_slot=None, checkpoint_offsets=None,
+    checkpoint_states=None, out=None)
 chunk_kda(q, k, v, g, beta, scale=None, initial_state=None, output_final_state=False, use_qk_l2norm_in_kernel=False,
     use_gate_in_kernel=False, use_beta_sigmoid_in_kernel=False, allow_neg_eigval=False, safe_gate=False,
     lower_bound=None, disable_recompute=False, return_intermediate_states=False, state_v_first=False,
     cu_seqlens=None, cu_seqlens_cpu=None, cp_context=None, *, A_log=None, dt_bias=None, allow_fade=True,
     batch_invariant=False, check_values=False, state_indices=None, has_initial_state=None, checkpoint_indices=None,
-    checkpoint_every=None, chunk_size=None, chunk_indices=None, backend=None)
+    checkpoint_every=None, chunk_size=None, chunk_indices=None, backend=None, padding_slot=None,
+    checkpoint_offsets=None, checkpoint_states=None, out=None)
 chunk_transitions(k, g, beta, chunk_size=64, cu_seqlens=None, *, check_values=False)
 delta_mixer(qkv, g, beta, gate, *, conv_weight, norm_weight, A_log=None, dt_bias=None, conv_bias=None, key_heads=None,
     scale=None, allow_neg_eigval=False, lower_bound=None, eps=1e-06, activation='silu', initial_state=None,
@@ -37,11 +41,13 @@ delta_mixer(qkv, g, beta, gate, *, conv_weight, norm_weight, A_log=None, dt_bias
 fused_recurrent_gated_delta_rule(q, k, v, g=None, gk=None, gv=None, beta=None, scale=None, initial_state=None,
     output_final_state=False, use_qk_l2norm_in_kernel=False, use_gate_in_kernel=False, A_log=None, dt_bias=None,
     use_beta_sigmoid_in_kernel=False, allow_neg_eigval=False, state_v_first=False, cu_seqlens=None, *,
-    lower_bound=None, state_indices=None, has_initial_state=None, num_accepted_tokens=None, check_values=False)
+    lower_bound=None, state_indices=None, has_initial_state=None, num_accepted_tokens=None, check_values=False,
+    padding_slot=None, draft_states=None, draft_indices=None, draft_parents=None, out=None)
 fused_recurrent_kda(q, k, v, g, beta, A_log=None, dt_bias=None, scale=None, initial_state=None,
     output_final_state=False, use_qk_l2norm_in_kernel=False, use_gate_in_kernel=False,
     use_beta_sigmoid_in_kernel=False, allow_neg_eigval=False, lower_bound=None, state_v_first=False,
-    cu_seqlens=None, *, state_indices=None, has_initial_state=None, num_accepted_tokens=None, check_values=False)
+    cu_seqlens=None, *, state_indices=None, has_initial_state=None, num_accepted_tokens=None, check_values=False,
+    padding_slot=None, draft_states=None, draft_indices=None, draft_parents=None, out=None)
 gated_rms_norm(x, gate, weight, eps=1e-06, activation='silu')
 keep_attention()
 merge_attention(parts)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from .._arguments import widened
 from .._autocast import autocast, is_autocasting
 
 
@@ -25,6 +26,10 @@ class Tensors(NamedTuple):
         if not is_autocasting():
             return self
         return self._replace(q=autocast(self.q), k=autocast(self.k), v=autocast(self.v))
+
+    def widened(self) -> Tensors:
+        state = widened(self.initial_state)
+        return self if state is self.initial_state else self._replace(initial_state=state)
 
 
 class Options(NamedTuple):

@@ -19,7 +19,7 @@ from .arguments import INITIAL_STATE, Options, Tensors
 
 
 def delta_rule(op: str, tensors: Tensors, options: Options, context: Context | None, with_state: bool) -> Results:
-    split, save = split_of(context), wants_gradient(tensors)
+    tensors, split, save = tensors.widened(), split_of(context), wants_gradient(tensors)
     if is_traced(op, tensors.k, tensors):
         size = None
         if save and context is None and torch.compiler.is_compiling():

@@ -35,6 +35,11 @@ def fused_recurrent_gated_delta_rule(
     has_initial_state: Tensor | None = None,
     num_accepted_tokens: Tensor | None = None,
     check_values: bool = False,
+    padding_slot: int | None = None,
+    draft_states: Tensor | None = None,
+    draft_indices: Tensor | None = None,
+    draft_parents: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """`chunk_gated_delta_rule` for a few tokens of each sequence. The arguments that they share mean the same.
 
@@ -50,6 +55,11 @@ def fused_recurrent_gated_delta_rule(
             draft tokens.
         has_initial_state: bool [N]; False starts a sequence from zero, whatever its slot holds.
         num_accepted_tokens: [N], from 1 to S: start from the state after so many of the last call's draft tokens.
+        padding_slot: one more index that means what -1 does. CPU only, like the next three and a 16-bit pool.
+        draft_states: [rows, S, HV, K, V], which takes the state after each token. The pool is then only read.
+        draft_indices: [N], each sequence's row of `draft_states`, or -1. By default sequence n has row n.
+        draft_parents: [N, S], for a tree of draft tokens: the earlier token that each follows. Column 0 is not read.
+        out: with `state_indices`, takes the output.
     """
     op = "fused_recurrent_gated_delta_rule"
     if gv is not None:
@@ -73,7 +83,14 @@ def fused_recurrent_gated_delta_rule(
         batch_invariant=True,
     )
     slots = Slots(
-        state_indices=state_indices, has_initial_state=has_initial_state, num_accepted_tokens=num_accepted_tokens
+        state_indices=state_indices,
+        has_initial_state=has_initial_state,
+        num_accepted_tokens=num_accepted_tokens,
+        padding_slot=padding_slot,
+        draft_states=draft_states,
+        draft_indices=draft_indices,
+        draft_parents=draft_parents,
+        out=out,
     )
     return decode(op, tensors, options, slots, output_final_state, check_values)
 
@@ -123,6 +140,11 @@ def fused_recurrent_kda(
     has_initial_state: Tensor | None = None,
     num_accepted_tokens: Tensor | None = None,
     check_values: bool = False,
+    padding_slot: int | None = None,
+    draft_states: Tensor | None = None,
+    draft_indices: Tensor | None = None,
+    draft_parents: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """`chunk_kda` for a few tokens of each sequence. See `fused_recurrent_gated_delta_rule`."""
     tensors = Tensors(q, k, v, g, beta, initial_state, A_log, dt_bias, cu_seqlens)
@@ -138,6 +160,13 @@ def fused_recurrent_kda(
         batch_invariant=True,
     )
     slots = Slots(
-        state_indices=state_indices, has_initial_state=has_initial_state, num_accepted_tokens=num_accepted_tokens
+        state_indices=state_indices,
+        has_initial_state=has_initial_state,
+        num_accepted_tokens=num_accepted_tokens,
+        padding_slot=padding_slot,
+        draft_states=draft_states,
+        draft_indices=draft_indices,
+        draft_parents=draft_parents,
+        out=out,
     )
     return decode("fused_recurrent_kda", tensors, options, slots, output_final_state, check_values)

@@ -15,7 +15,7 @@ from .autograd import delta_rule
 from .values import refuse_bad_values
 
 
-def _decode_in_place(tensors: Tensors, options: Options, slots: Slots) -> Tensor:
+def _decode_in_place(tensors: Tensors, options: Options, slots: Slots) -> Tensor | None:
     return _native.decode(tensors, options, slots, False)[0]
 
 
@@ -30,13 +30,14 @@ def decode(
     tensors = tensors.autocast()
     if check_values:
         refuse_bad_values(op, tensors, options)
-    if slots.any_given():
+    if given := slots.first_given():
         if slots.state_indices is None:
-            raise ValueError(f"{op}: has_initial_state and num_accepted_tokens must come with state_indices, got none")
+            raise ValueError(f"{op}: {given} must come with state_indices, got it alone")
         output = call_in_place(op, "delta_rule_decode_in_place", _decode_in_place, tensors, options, slots)
         return output, tensors.initial_state if output_final_state else None
     if wants_gradient(tensors):
         return delta_rule(op, tensors, options, None, output_final_state)
+    tensors = tensors.widened()
     if is_traced(op, tensors.k, tensors):
         output, final_state = torch.ops.deltarelay.delta_rule_decode(*tensors, *options, bool(output_final_state))
         return output, final_state if output_final_state else None

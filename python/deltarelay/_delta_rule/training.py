@@ -46,6 +46,10 @@ def chunk_gated_delta_rule(
     safe_gate: bool = False,
     disable_recompute: bool = False,
     backend: str | None = None,
+    padding_slot: int | None = None,
+    checkpoint_offsets: Tensor | None = None,
+    checkpoint_states: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Gated DeltaNet. For each head and token: S = exp(g) S, then S += beta k (v - S^T k)^T, and o = scale S^T q.
 
@@ -55,8 +59,8 @@ def chunk_gated_delta_rule(
         g: [B, T, HV], the log decay, in [-inf, 0].
         beta: [B, T, HV], in [0, 2].
         scale: 1 / sqrt(K) by default.
-        initial_state: float32 [N, HV, K, V], for N documents (or B rows).
-        output_final_state: also return each document's final state.
+        initial_state: [N, HV, K, V], of any of those types, for N documents (or B rows).
+        output_final_state: also return each document's final state, in float32.
         use_qk_l2norm_in_kernel: give q and k unit length first.
         use_beta_sigmoid_in_kernel: take sigmoid(beta), or twice that with `allow_neg_eigval`.
         state_v_first: states are [N, HV, V, K].
@@ -74,6 +78,12 @@ def chunk_gated_delta_rule(
         checkpoint_indices, checkpoint_every: [N, C] and n. The state after (c + 1) * n of a document's tokens also
             goes to the slot in column c, unless that is -1.
         chunk_size, chunk_indices, safe_gate, disable_recompute, backend: tuning hints, which have no effect.
+        padding_slot: one more index that means what -1 does. CPU only, like the next two and a 16-bit pool.
+        checkpoint_offsets: instead of `checkpoint_every`, the tokens before each checkpoint: [N] or [N, C], like
+            `checkpoint_indices`. A negative number skips it.
+        checkpoint_states: [rows, HV, K, V], which takes the checkpoints instead of the pool. With offsets [N] and no
+            `checkpoint_indices`, document n has row n.
+        out: with `state_indices`, takes the output.
 
     Returns:
         The output [B, T, HV, V], and the final state or None.
@@ -96,6 +106,10 @@ def chunk_gated_delta_rule(
         has_initial_state=has_initial_state,
         checkpoint_indices=checkpoint_indices,
         checkpoint_every=checkpoint_every,
+        padding_slot=padding_slot,
+        checkpoint_offsets=checkpoint_offsets,
+        checkpoint_states=checkpoint_states,
+        out=out,
     )
     return call_under(
         "chunk_gated_delta_rule", cp_context, _call, tensors, options, slots, output_final_state, check_values
@@ -136,6 +150,10 @@ def chunk_kda(
     chunk_size: int | None = None,
     chunk_indices: Tensor | None = None,
     backend: str | None = None,
+    padding_slot: int | None = None,
+    checkpoint_offsets: Tensor | None = None,
+    checkpoint_states: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Kimi Delta Attention: `chunk_gated_delta_rule` with one decay for each key channel.
 
@@ -162,6 +180,10 @@ def chunk_kda(
         has_initial_state=has_initial_state,
         checkpoint_indices=checkpoint_indices,
         checkpoint_every=checkpoint_every,
+        padding_slot=padding_slot,
+        checkpoint_offsets=checkpoint_offsets,
+        checkpoint_states=checkpoint_states,
+        out=out,
     )
     return call_under("chunk_kda", cp_context, _call, tensors, options, slots, output_final_state, check_values)
 
@@ -181,7 +203,7 @@ def _call(
     op, tensors = options.op(), tensors.autocast()
     if check_values:
         refuse_bad_values(op, tensors, options, context)
-    if slots.any_given():
+    if slots.first_given():
         refuse_context(op, context)
         return prefill(op, tensors, options, slots, output_final_state)
     return delta_rule(op, tensors, options, context, output_final_state)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from .._arguments import widened
 from .._autocast import autocast, is_autocasting
 from .._context import Context, call_under
 from .._norm import is_silu
@@ -49,7 +50,7 @@ def delta_mixer(
         gate: [B, T, HV, V], the norm's gate, of the type of qkv. It must be finite in padding too.
         key_heads: H; by default HV.
         activation: of the norm's gate.
-        initial_state, initial_conv_state: float32 [N, HV, K, V] and [N, 2 H K + HV V, W].
+        initial_state, initial_conv_state: [N, HV, K, V] and [N, 2 H K + HV V, W].
         recompute: keep only the convolution's output, and repeat the recurrence's forward in the backward.
 
     Returns:
@@ -86,4 +87,8 @@ def _call(context: Context | None, tensors: Tensors, options: Options, activatio
     options = options._replace(silu=is_silu(OP, activation))
     if is_autocasting():
         tensors = tensors._replace(qkv=autocast(tensors.qkv), gate=autocast(tensors.gate))
+    if tensors.initial_state is not None or tensors.initial_conv_state is not None:
+        tensors = tensors._replace(
+            initial_state=widened(tensors.initial_state), initial_conv_state=widened(tensors.initial_conv_state)
+        )
     return mixer(tensors, options, context, with_states)

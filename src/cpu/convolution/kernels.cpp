@@ -99,9 +99,15 @@ class Kernels final : public ConvolutionKernels {
   }
 
   void run(const ConvolutionUpdateParams& params, const Execution& execution) const override {
+    serve(params, {}, execution);
+  }
+
+  void serve(const ConvolutionUpdateParams& params, const SlotOptions& options,
+             const Execution& execution) const override {
+    const Requests requests{params.sequences, options};
     Team(rows_, params.problem, execution.threads)
         .for_each(params.sequences.count_with_tail(),
-                  [&](Strip& strip, std::int64_t index) { strip.update(params, params.sequences[index]); });
+                  [&](Strip& strip, std::int64_t index) { strip.update(params, requests, requests[index]); });
   }
 
   void run(const RowSumParams& params, const Execution& execution) const override {

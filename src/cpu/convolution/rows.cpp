@@ -53,7 +53,7 @@ struct Zip {
 
 template <class Element>
 void widen_quads_from(Row* rows, const Element* source, int count) {
-  for (int at = 0; at < count; at += kLanes, source += kQuadWidth * kLanes) {
+  for (int at = 0; at < count; at += kLanes, source += 4 * kLanes) {
     const Vector in[] = {load(source), load(source + kLanes), load(source + 2 * kLanes), load(source + 3 * kLanes)};
     const Vector even[] = {shuffle<Unzip<0>>(in[0], in[1]), shuffle<Unzip<0>>(in[2], in[3])};
     const Vector odd[] = {shuffle<Unzip<1>>(in[0], in[1]), shuffle<Unzip<1>>(in[2], in[3])};
@@ -66,7 +66,7 @@ void widen_quads_from(Row* rows, const Element* source, int count) {
 
 template <class Element>
 void narrow_quads_to(Element* destination, const Row* const* rows, int count) {
-  for (int at = 0; at < count; at += kLanes, destination += kQuadWidth * kLanes) {
+  for (int at = 0; at < count; at += kLanes, destination += 4 * kLanes) {
     const Vector in[] = {load(rows[0]->at + at), load(rows[1]->at + at), load(rows[2]->at + at),
                          load(rows[3]->at + at)};
     const Vector even[] = {shuffle<Zip<0>>(in[0], in[2]), shuffle<Zip<1>>(in[0], in[2])};
@@ -78,12 +78,63 @@ void narrow_quads_to(Element* destination, const Row* const* rows, int count) {
   }
 }
 
-void widen_quads(Row* rows, const void* source, DType dtype, int count) {
-  with_element_type(dtype, source, [&](const auto* elements) { widen_quads_from(rows, elements, count); });
+/// Lane i is lane `Pattern::source(i)` of the three vectors, one after another.
+template <class Pattern>
+struct OfThree {
+  struct FirstTwo {
+    static constexpr int source(int lane) { return Pattern::source(lane) % (2 * kLanes); }
+  };
+  struct WithLast {
+    static constexpr int source(int lane) {
+      return Pattern::source(lane) < 2 * kLanes ? lane : Pattern::source(lane) - kLanes;
+    }
+  };
+
+  DELTARELAY_INLINE static Vector pick(const Vector (&in)[3]) {
+    return shuffle<WithLast>(shuffle<FirstTwo>(in[0], in[1]), in[2]);
+  }
+};
+
+template <int Column>
+struct ColumnOfTriples {
+  static constexpr int source(int lane) { return 3 * lane + Column; }
+};
+
+template <int Third>
+struct TriplesOfColumns {
+  static constexpr int source(int lane) { return (Third * kLanes + lane) % 3 * kLanes + (Third * kLanes + lane) / 3; }
+};
+
+template <class Element>
+void widen_triples_from(Row* rows, const Element* source, int count) {
+  for (int at = 0; at < count; at += kLanes, source += 3 * kLanes) {
+    const Vector in[] = {load(source), load(source + kLanes), load(source + 2 * kLanes)};
+    store(rows[0].at + at, OfThree<ColumnOfTriples<0>>::pick(in));
+    store(rows[1].at + at, OfThree<ColumnOfTriples<1>>::pick(in));
+    store(rows[2].at + at, OfThree<ColumnOfTriples<2>>::pick(in));
+  }
 }
 
-void narrow_quads(void* destination, DType dtype, const Row* const* rows, int count) {
-  with_element_type(dtype, destination, [&](auto* elements) { narrow_quads_to(elements, rows, count); });
+template <class Element>
+void narrow_triples_to(Element* destination, const Row* const* rows, int count) {
+  for (int at = 0; at < count; at += kLanes, destination += 3 * kLanes) {
+    const Vector in[] = {load(rows[0]->at + at), load(rows[1]->at + at), load(rows[2]->at + at)};
+    store(destination, OfThree<TriplesOfColumns<0>>::pick(in));
+    store(destination + kLanes, OfThree<TriplesOfColumns<1>>::pick(in));
+    store(destination + 2 * kLanes, OfThree<TriplesOfColumns<2>>::pick(in));
+  }
+}
+
+void widen_windows(Row* rows, const void* source, DType dtype, int count, int columns) {
+  with_element_type(dtype, source, [&](const auto* elements) {
+    columns == 3 ? widen_triples_from(rows, elements, count) : widen_quads_from(rows, elements, count);
+  });
+}
+
+void narrow_windows(void* destination, DType dtype, const Row* const* rows, int count, int columns) {
+  with_element_type(dtype, destination, [&](auto* elements) {
+    columns == 3 ? narrow_triples_to(elements, rows, count) : narrow_quads_to(elements, rows, count);
+  });
 }
 
 void weighted_sum(Row& result, const Row& start, const Row* weights, Row* const* rows, int terms, int count) {
@@ -136,8 +187,8 @@ void silu_gradient(Row& gradient, const Row& preactivation, int count) {
 extern constinit const RowKernels kKernels = {
     .widen = widen,
     .narrow = narrow,
-    .widen_quads = widen_quads,
-    .narrow_quads = narrow_quads,
+    .widen_windows = widen_windows,
+    .narrow_windows = narrow_windows,
     .weighted_sum = weighted_sum,
     .add_products = add_products,
     .add = add,

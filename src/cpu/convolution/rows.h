@@ -6,8 +6,7 @@
 namespace deltarelay::cpu::convolution {
 
 inline constexpr int kStripChannels = 256;
-inline constexpr int kQuadWidth = 4;
-inline constexpr int kQuadChannels = 16;
+inline constexpr int kWindowChannels = 16;
 
 /// Results are written in whole vectors, so the channels past `count` hold numbers that mean nothing.
 struct alignas(64) Row {
@@ -17,9 +16,9 @@ struct alignas(64) Row {
 struct RowKernels {
   void (*widen)(Row& row, const void* source, DType dtype, int count);
   void (*narrow)(void* destination, DType dtype, const Row& row, int count);
-  /// Between `kQuadWidth` rows and contiguous [count, kQuadWidth] elements. `count` is a multiple of `kQuadChannels`.
-  void (*widen_quads)(Row* rows, const void* source, DType dtype, int count);
-  void (*narrow_quads)(void* destination, DType dtype, const Row* const* rows, int count);
+  /// Between 3 or 4 rows and contiguous [count, columns] elements. `count` is a multiple of `kWindowChannels`.
+  void (*widen_windows)(Row* rows, const void* source, DType dtype, int count, int columns);
+  void (*narrow_windows)(void* destination, DType dtype, const Row* const* rows, int count, int columns);
   /// result = start + the sum of weights[i] * rows[i].
   void (*weighted_sum)(Row& result, const Row& start, const Row* weights, Row* const* rows, int terms, int count);
   /// sums[i] += factor * rows[i], and sums[terms] += factor.

@@ -1,7 +1,6 @@
 #include "cpu/convolution/strip.h"
 
 #include <algorithm>
-#include <array>
 #include <cstring>
 
 namespace deltarelay::cpu::convolution {
@@ -24,6 +23,11 @@ void copy_as(void* to, std::int64_t to_stride, const void* from, std::int64_t fr
 
 auto copy_for(DType dtype) { return dtype == DType::float32 ? copy_as<std::uint32_t> : copy_as<std::uint16_t>; }
 
+Document document_of(const ConvolutionProblem& problem, const Sequence& sequence) {
+  const std::int64_t begin = sequence.row * problem.tokens + sequence.begin;
+  return {sequence.index, sequence.row, begin, begin + sequence.length};
+}
+
 }  // namespace
 
 Strip::Strip(const RowKernels& kernels, const ConvolutionProblem& problem)
@@ -32,9 +36,7 @@ Strip::Strip(const RowKernels& kernels, const ConvolutionProblem& problem)
       width_(problem.width),
       weights_(width_ + 1),
       shares_(width_ + 1),
-      history_(2 * width_),
-      before_(width_),
-      after_(width_) {
+      history_(2 * width_) {
   for (int tap = 0; tap < width_; ++tap) {
     inputs_.push_back(&history_[tap]);
     gradients_.push_back(&history_[width_ + tap]);
@@ -69,29 +71,37 @@ void Strip::store(const TensorView& tensor, const Document& document, std::int64
 }
 
 void Strip::load_channels(Row& row, const TensorView& channels) {
-  copy_for(channels.dtype)(spare_.at, 1, channels.select(0, first_channel_).data, channels.strides[0], count_);
+  const void* const first = channels.select(0, first_channel_).data;
+  if (channels.strides[0] == 1) return kernels_.widen(row, first, channels.dtype, count_);
+  copy_for(channels.dtype)(spare_.at, 1, first, channels.strides[0], count_);
   kernels_.widen(row, spare_.at, channels.dtype, count_);
 }
 
 void Strip::store_channels(const TensorView& channels, const Row& row) {
+  void* const first = channels.select(0, first_channel_).data;
+  if (channels.strides[0] == 1) return kernels_.narrow(first, channels.dtype, row, count_);
   kernels_.narrow(spare_.at, channels.dtype, row, count_);
-  copy_for(channels.dtype)(channels.select(0, first_channel_).data, channels.strides[0], spare_.at, 1, count_);
+  copy_for(channels.dtype)(first, channels.strides[0], spare_.at, 1, count_);
 }
 
-bool Strip::has_quads(const TensorView& windows) const {
-  return width_ == kQuadWidth && count_ % kQuadChannels == 0 && windows.is_contiguous();
+bool Strip::is_dense(const TensorView& windows) const {
+  return (windows.shape[1] == 3 || windows.shape[1] == 4) && count_ % kWindowChannels == 0 && windows.is_contiguous();
 }
 
 void Strip::load_windows(Row* rows, const TensorView& windows) {
-  if (has_quads(windows))
-    return kernels_.widen_quads(rows, windows.select(0, first_channel_).data, windows.dtype, count_);
-  for (int column = 0; column < width_; ++column) load_channels(rows[column], windows.select(1, column));
+  const auto columns = static_cast<int>(windows.shape[1]);
+  if (is_dense(windows)) {
+    return kernels_.widen_windows(rows, windows.select(0, first_channel_).data, windows.dtype, count_, columns);
+  }
+  for (int column = 0; column < columns; ++column) load_channels(rows[column], windows.select(1, column));
 }
 
 void Strip::store_windows(const TensorView& windows, const Row* const* rows) {
-  if (has_quads(windows))
-    return kernels_.narrow_quads(windows.select(0, first_channel_).data, windows.dtype, rows, count_);
-  for (int column = 0; column < width_; ++column) store_channels(windows.select(1, column), *rows[column]);
+  const auto columns = static_cast<int>(windows.shape[1]);
+  if (is_dense(windows)) {
+    return kernels_.narrow_windows(windows.select(0, first_channel_).data, windows.dtype, rows, count_, columns);
+  }
+  for (int column = 0; column < columns; ++column) store_channels(windows.select(1, column), *rows[column]);
 }
 
 void Strip::load_input(Row& row, const Document& document, std::int64_t token) const {
@@ -137,37 +147,59 @@ void Strip::write_output(const TensorView& output, const TensorView& residual, c
   store(output, document, token, result_);
 }
 
-void Strip::update(const ConvolutionUpdateParams& params, const Sequence& sequence) {
-  const Sequences& sequences = params.sequences;
-  const std::int64_t begin = sequence.row * problem_.tokens + sequence.begin;
-  const Document document{sequence.index, sequence.row, begin, begin + sequence.length};
-  const std::int64_t end = begin + params.outputs_of(sequence);
+void Strip::update(const ConvolutionUpdateParams& params, const Requests& requests, const Sequence& sequence) {
+  const Document document = document_of(problem_, sequence);
+  const std::int64_t outputs = params.outputs_of(sequence);
   if (sequence.padding) {
-    for (std::int64_t token = begin; token < end; ++token) store(params.output, document, token, kZeros);
+    for (std::int64_t token = 0; token < outputs; ++token)
+      store(params.output, document, document.begin + token, kZeros);
     return;
   }
-  if (sequence.first_slot == kNoSlot) {
-    std::ranges::fill(before_, kZeros);
-  } else {
-    load_windows(before_.data(), params.pool.select(0, sequence.first_slot));
+  load_history(params.pool, requests, sequence);
+  for (std::int64_t token = 0; token < outputs; ++token) {
+    if (const std::int64_t parent = requests.parent(sequence, token); token == 0 || parent != token - 1) {
+      const Row* const* earlier = inputs_up_to(parent, width_ - 1, requests, sequence);
+      for (int tap = 1; tap < width_; ++tap) *inputs_[tap] = *earlier[tap - 1];
+    }
+    write_output(params.output, params.residual, document, document.begin + token);
   }
-  for (int column = 1; column < width_; ++column) *inputs_[column] = before_[column];
-  for (std::int64_t token = begin; token < end; ++token) write_output(params.output, params.residual, document, token);
-  for (std::int64_t stop = 0; stop < sequences.stops(sequence); ++stop) {
-    store_state(params.pool, sequences.stop_slot(sequence, stop), document, (stop + 1) * sequences.stop_every);
+
+  const auto store_state = [&](const TensorView& state, std::int64_t tokens) {
+    if (state.present())
+      store_windows(state.select(0, 0), inputs_up_to(tokens - 1, state.shape[2], requests, sequence));
+  };
+  for (std::int64_t stop = 0; stop < requests.stops(sequence); ++stop) {
+    store_state(requests.stop_state(params.pool, sequence, stop), requests.tokens_before(sequence, stop));
   }
-  store_state(params.pool, sequence.last_slot, document, sequence.length);
+  TensorView last = state_at(params.pool, sequence.last_slot);
+  if (requests.options.window_accepted.present())
+    last.shape[2] = width_ - 2 + std::max<std::int64_t>(sequence.length, 1);
+  store_state(last, sequence.length);
 }
 
-void Strip::store_state(const TensorView& pool, std::int64_t slot, const Document& document, std::int64_t tokens) {
-  if (slot == kNoSlot) return;
-  std::array<const Row*, kMaxConvolutionWidth> rows;
-  for (int column = 0; column < width_; ++column) {
-    const std::int64_t token = tokens - width_ + column;
-    if (token >= 0) load(after_[column], problem_.x, document, document.begin + token);
-    rows[column] = token >= 0 ? &after_[column] : &before_[token + width_];
+void Strip::load_history(const TensorView& pool, const Requests& requests, const Sequence& sequence) {
+  const TensorView& accepted = requests.options.window_accepted;
+  const std::int64_t columns = accepted.present() ? width_ - 1 : pool.shape[2];
+  before_.resize(columns);
+  after_.resize(pool.shape[2]);
+  window_.resize(pool.shape[2]);
+  if (sequence.first_slot == kNoSlot) {
+    std::ranges::fill(before_, kZeros);
+    return;
   }
-  store_windows(pool.select(0, slot), rows.data());
+  const std::int64_t first =
+      accepted.present() ? clamped(integer_at(accepted, sequence.index) - 1, 0, pool.shape[2] - columns) : 0;
+  load_windows(before_.data(), pool.select(0, sequence.first_slot).slice(1, first, first + columns));
+}
+
+const Row* const* Strip::inputs_up_to(std::int64_t token, std::int64_t count, const Requests& requests,
+                                      const Sequence& sequence) {
+  const Document document = document_of(problem_, sequence);
+  for (std::int64_t column = count - 1; column >= 0; --column, token = requests.parent(sequence, token)) {
+    if (token >= 0) load(after_[column], problem_.x, document, document.begin + token);
+    window_[column] = token >= 0 ? &after_[column] : &before_[std::ssize(before_) + token];
+  }
+  return window_.data();
 }
 
 void Strip::write_final_state(const TensorView& final_state, const Document& document) {

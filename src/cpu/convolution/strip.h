@@ -24,7 +24,7 @@ class Strip {
 
   void write_outputs(const ConvolutionForwardParams& params, const Segment& segment);
   void write_final_state(const TensorView& final_state, const Document& document);
-  void update(const ConvolutionUpdateParams& params, const Sequence& sequence);
+  void update(const ConvolutionUpdateParams& params, const Requests& requests, const Sequence& sequence);
   /// Also adds to the shares of the gradients of the weight and the bias.
   void write_gradients(const ConvolutionBackwardParams& params, const Segment& segment);
   void write_state_gradient(const ConvolutionBackwardParams& params, const Document& document);
@@ -41,8 +41,8 @@ class Strip {
   // A tensor with one dimension of channels and any stride.
   void load_channels(Row& row, const TensorView& channels);
   void store_channels(const TensorView& channels, const Row& row);
-  // W rows, and a tensor [D, W].
-  [[nodiscard]] bool has_quads(const TensorView& windows) const;
+  // A tensor [D, columns], and a row for each column.
+  [[nodiscard]] bool is_dense(const TensorView& windows) const;
   void load_windows(Row* rows, const TensorView& windows);
   void store_windows(const TensorView& windows, const Row* const* rows);
 
@@ -52,8 +52,11 @@ class Strip {
   void push_input(const Document& document, std::int64_t token);
   /// Pushes a token's input.
   void write_output(const TensorView& output, const TensorView& residual, const Document& document, std::int64_t token);
-  /// The state after `tokens` tokens, where `before_` holds the one before the first.
-  void store_state(const TensorView& pool, std::int64_t slot, const Document& document, std::int64_t tokens);
+  /// Sets `before_` to what a sequence starts from.
+  void load_history(const TensorView& pool, const Requests& requests, const Sequence& sequence);
+  /// The inputs up to and with `token`, the newest last. In a tree those are its ancestors.
+  const Row* const* inputs_up_to(std::int64_t token, std::int64_t count, const Requests& requests,
+                                 const Sequence& sequence);
   /// Pushes a token's input and the gradient of its preactivation, which is zero outside the document.
   void push_gradient(const TensorView& grad_output, const Document& document, std::int64_t token);
   /// The gradient of the input W - 1 tokens before the last that was pushed.
@@ -67,10 +70,11 @@ class Strip {
   std::vector<Row> weights_;  ///< W taps, then the bias.
   std::vector<Row> shares_;   ///< Likewise.
   std::vector<Row> history_;
-  std::vector<Row> before_;      ///< The state that an update starts from.
-  std::vector<Row> after_;       ///< The inputs that it adds to a state.
-  std::vector<Row*> inputs_;     ///< The last W, the newest last.
-  std::vector<Row*> gradients_;  ///< The last W, the newest first.
+  std::vector<Row> before_;         ///< The state that an update starts from.
+  std::vector<Row> after_;          ///< The inputs that it adds to a state.
+  std::vector<const Row*> window_;  ///< What `inputs_up_to` returns.
+  std::vector<Row*> inputs_;        ///< The last W, the newest last.
+  std::vector<Row*> gradients_;     ///< The last W, the newest first.
   Row result_{};
   Row spare_{};
 };

@@ -5,6 +5,8 @@
 #include <vector>
 
 #include "core/arena.h"
+#include "cpu/delta_rule/padding.h"
+#include "cpu/delta_rule/prefill.h"
 #include "cpu/delta_rule/schedule.h"
 #include "cpu/huge_pages.h"
 #include "cpu/tables.h"
@@ -102,6 +104,25 @@ void zero_padding(const DeltaRuleProblem& problem, const std::vector<Document>& 
   kernels.zero(tensor.slice(1, end, problem.tokens), execution);
 }
 
+class CpuPrefillKernels final : public PrefillKernels {
+ public:
+  explicit CpuPrefillKernels(const TargetKernels& target) : target_(target) {}
+
+  [[nodiscard]] std::size_t workspace_bytes(const PrefillParams& params, int threads) const override {
+    return scan_workspace_bytes(target_, params.problem, threads);
+  }
+
+  void run(const PrefillParams& params, const Execution& execution) const override {
+    prefer_huge_pages(params.output);
+    const auto chain = [this](const auto&... arguments) { prefill_chain(target_, arguments...); };
+    run_chains(target_, chain, params, list_documents(params.problem), execution, true);
+    cpu::zero_padding({params.sequences, params.options}, params.sequences.count_with_tail(), params.output, execution);
+  }
+
+ private:
+  const TargetKernels& target_;
+};
+
 }  // namespace
 
 std::size_t CpuDeltaRuleKernels::saved_bytes(const DeltaRuleProblem& problem) const {
@@ -167,6 +188,10 @@ void CpuDeltaRuleKernels::run(const GradientSummaryParams& params, const Executi
 
 const DeltaRuleKernels& delta_rule_kernels(InstructionSet instruction_set) {
   return kernels_for<CpuDeltaRuleKernels, delta_rule::kTables>(instruction_set);
+}
+
+const PrefillKernels& prefill_kernels(InstructionSet instruction_set) {
+  return kernels_for<CpuPrefillKernels, delta_rule::kTables>(instruction_set);
 }
 
 }  // namespace deltarelay::cpu

@@ -5,11 +5,13 @@
 #include "cpu/delta_rule/tasks.h"
 #include "cpu/instruction_sets.h"
 #include "interface/delta_rule_kernels.h"
+#include "interface/prefill_kernels.h"
 
 namespace deltarelay::cpu {
 
 /// What one set saves for the backward, any other can read.
 const DeltaRuleKernels& delta_rule_kernels(InstructionSet instruction_set);
+const PrefillKernels& prefill_kernels(InstructionSet instruction_set);
 
 /// Lays out the workspace and spreads the kernels of one instruction set over threads.
 class CpuDeltaRuleKernels final : public DeltaRuleKernels {

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "cpu/delta_rule/decode/step.h"
+#include "cpu/delta_rule/padding.h"
 #include "cpu/huge_pages.h"
 #include "cpu/tables.h"
 #include "cpu/tensor_kernels.h"
@@ -18,8 +19,14 @@ namespace {
 
 int padded(int count) { return (count + kRowMultiple - 1) / kRowMultiple * kRowMultiple; }
 
-std::size_t scratch_floats(const DeltaRuleProblem& problem) {
+std::size_t state_floats(const DeltaRuleProblem& problem) {
   return static_cast<std::size_t>(padded(problem.key_dim)) * padded(problem.value_dim);
+}
+
+/// For each thread. A tree keeps every token's state, unrounded.
+std::size_t scratch_floats(const DecodeParams& params) {
+  const std::int64_t states = std::min(params.options.draft_parents.shape[1], params.problem.tokens);
+  return std::max<std::int64_t>(states, 1) * state_floats(params.problem);
 }
 
 Strided strided(const TensorView& view, std::int64_t offset, int channel_dim) {
@@ -29,64 +36,69 @@ Strided strided(const TensorView& view, std::int64_t offset, int channel_dim) {
 }
 
 /// One head of one sequence. Its state moves from slot to slot, and through scratch memory where it has no slot or the
-/// slot's rows are not whole vectors.
+/// slot's rows are not whole vectors of float32.
 class Chain {
  public:
-  Chain(const DecodeParams& params, const Sequence& sequence, int head, float* scratch)
-      : params_(params),
+  Chain(const StepKernels& kernels, const DecodeParams& params, const Sequence& sequence, int head, float* scratch)
+      : kernels_(kernels),
+        params_(params),
+        requests_{params.sequences, params.options},
         sequence_(sequence),
         head_(head),
         keys_inner_(keys_are_inner(params.source.present() ? params.source : params.destination)),
         rows_(keys_inner_ ? params.problem.value_dim : params.problem.key_dim),
         columns_(keys_inner_ ? params.problem.key_dim : params.problem.value_dim),
-        scratch_{scratch, padded(columns_)} {}
+        scratch_(scratch) {}
 
-  void run(Step* step) const {
-    State state = load(slot(params_.source, sequence_.first_slot));
+  void run() const {
+    State state = load(slot(state_at(params_.source, sequence_.first_slot)));
     for (std::int64_t index = 0; index < sequence_.length; ++index) {
-      const Slot destination = slot(params_.destination, params_.sequences.slot_after(sequence_, index));
-      const State next = is_direct(destination) ? destination.state : scratch_;
-      step(params_.problem, token(index), keys_inner_, state, next);
+      if (const std::int64_t parent = requests_.parent(sequence_, index); parent != index - 1) {
+        state = place(slot_after(parent), parent);
+      }
+      const Slot destination = slot_after(index);
+      const State next = place(destination, index);
+      kernels_.step(params_.problem, token(index), keys_inner_, state, next);
       state = next;
       store(destination, state);
     }
-    if (sequence_.length == 0) store(slot(params_.destination, sequence_.last_slot), state);
+    if (sequence_.length == 0) store(slot(state_at(params_.destination, sequence_.last_slot)), state);
   }
 
  private:
-  struct Slot {
-    State state;
-    std::int64_t column_stride = 0;
-  };
-
-  [[nodiscard]] Slot slot(const TensorView& states, std::int64_t index) const {
-    if (!states.present() || index == kNoSlot) return {};
-    float* const data = static_cast<float*>(states.data) + index * states.strides[0] + head_ * states.strides[1];
-    return {{data, states.strides[keys_inner_ ? 3 : 2]}, states.strides[keys_inner_ ? 2 : 3]};
+  [[nodiscard]] Slot slot(const TensorView& state) const {
+    if (!state.present()) return {};
+    const TensorView rows = keys_inner_ ? state.transpose(2, 3) : state;
+    return {StridedRow::of(rows, head_ * rows.strides[1]), rows.strides[2]};
   }
 
-  [[nodiscard]] bool is_direct(const Slot& slot) const {
-    return slot.column_stride == 1 && columns_ == padded(columns_);
+  [[nodiscard]] Slot slot_after(std::int64_t token) const {
+    return slot(requests_.state_after(params_.destination, sequence_, token));
   }
 
-  void copy(const Slot& to, const Slot& from) const {
-    for (int row = 0; row < rows_; ++row) {
-      for (int column = 0; column < columns_; ++column) {
-        to.state.data[row * to.state.row_stride + column * to.column_stride] =
-            from.state.data[row * from.state.row_stride + column * from.column_stride];
-      }
+  /// Where the arithmetic finds the state that belongs in `slot` after a token.
+  [[nodiscard]] State place(const Slot& slot, std::int64_t token) const {
+    const StridedRow& row = slot.first_row;
+    if (row.stride == 1 && row.dtype == DType::float32 && columns_ == padded(columns_)) {
+      return {static_cast<float*>(row.data), slot.row_stride};
     }
+    const bool tree = params_.options.draft_parents.present();
+    return {scratch_ + (tree ? token * state_floats(params_.problem) : 0), padded(columns_)};
   }
 
   [[nodiscard]] State load(const Slot& source) const {
-    if (is_direct(source)) return source.state;
-    std::fill_n(scratch_.data, rows_ * scratch_.row_stride, 0.0F);
-    if (source.state.data != nullptr) copy({scratch_, 1}, source);
-    return scratch_;
+    const State state = place(source, 0);
+    if (source.first_row.data == nullptr) {
+      std::fill_n(state.data, rows_ * state.row_stride, 0.0F);
+    } else if (source.first_row.data != state.data) {
+      kernels_.widen(state, source, rows_);
+    }
+    return state;
   }
 
   void store(const Slot& destination, State state) const {
-    if (destination.state.data != nullptr && destination.state.data != state.data) copy(destination, {state, 1});
+    const void* const data = destination.first_row.data;
+    if (data != nullptr && data != state.data) kernels_.narrow(destination, state, rows_);
   }
 
   [[nodiscard]] Token token(std::int64_t index) const {
@@ -106,45 +118,45 @@ class Chain {
             .output = of_token(params_.output, head_)};
   }
 
+  const StepKernels& kernels_;
   const DecodeParams& params_;
+  Requests requests_;
   const Sequence& sequence_;
   int head_;
   bool keys_inner_;
   int rows_;
   int columns_;
-  State scratch_;
+  float* scratch_;
 };
 
-/// One row of [rows, HV, K, V].
-TensorView row_of(const TensorView& states, std::int64_t row) { return states.slice(0, row, row + 1); }
-
+/// The CPU's own prefill needs only `DecodeParams`. The other steps are the reference for those of a GPU.
 class Kernels final : public DecodeKernels {
  public:
-  explicit Kernels(const StepKernels& table) : step_(table.step) {}
+  explicit Kernels(const StepKernels& table) : table_(table) {}
 
   [[nodiscard]] std::size_t workspace_bytes(const DecodeParams& params, int threads) const override {
-    return thread_count(threads) * scratch_floats(params.problem) * sizeof(float);
+    return thread_count(threads) * scratch_floats(params) * sizeof(float);
   }
 
   void run(const DecodeParams& params, const Execution& execution) const override {
-    const Sequences& sequences = params.sequences;
+    const Requests requests{params.sequences, params.options};
     const int heads = params.problem.value_heads;
     if (params.destination.data != params.source.data) prefer_huge_pages(params.destination);
-    parallel_for(sequences.count * heads, thread_count(execution.threads), [&](std::int64_t task, int thread) {
-      const Sequence sequence = sequences[task / heads];
-      float* const scratch = static_cast<float*>(execution.workspace.data) + thread * scratch_floats(params.problem);
-      if (!sequence.padding) Chain(params, sequence, static_cast<int>(task % heads), scratch).run(step_);
+    parallel_for(params.sequences.count * heads, thread_count(execution.threads), [&](std::int64_t task, int thread) {
+      const Sequence sequence = requests[task / heads];
+      float* const scratch = static_cast<float*>(execution.workspace.data) + thread * scratch_floats(params);
+      if (!sequence.padding) Chain(table_, params, sequence, static_cast<int>(task % heads), scratch).run();
     });
-    zero_padding(sequences, sequences.count_with_tail(), params.output, execution);
+    zero_padding(requests, params.sequences.count_with_tail(), params.output, execution);
   }
 
   void run(const GatherParams& params, const Execution& execution) const override {
     for (std::int64_t index = 0; index < params.sequences.count; ++index) {
       const std::int64_t slot = params.sequences[index].first_slot;
       if (slot == kNoSlot) {
-        tensor_.zero(row_of(params.rows, index), execution);
+        tensor_.zero(state_at(params.rows, index), execution);
       } else {
-        copy_state(row_of(params.rows, index), row_of(params.pool, slot), execution);
+        copy_state(state_at(params.rows, index), state_at(params.pool, slot), execution);
       }
     }
   }
@@ -152,9 +164,9 @@ class Kernels final : public DecodeKernels {
   void run(const ScatterParams& params, const Execution& execution) const override {
     for (std::int64_t index = 0; index < params.sequences.count; ++index) {
       const std::int64_t slot = params.sequences[index].last_slot;
-      if (slot != kNoSlot) copy_state(row_of(params.pool, slot), row_of(params.rows, index), execution);
+      if (slot != kNoSlot) copy_state(state_at(params.pool, slot), state_at(params.rows, index), execution);
     }
-    zero_padding(params.sequences, params.sequences.count, params.output, execution);
+    zero_padding({params.sequences, {}}, params.sequences.count, params.output, execution);
   }
 
   void run(const CutParams& params, const Execution& /*execution*/) const override {
@@ -167,14 +179,14 @@ class Kernels final : public DecodeKernels {
     const Sequences& sequences = params.sequences;
     for (std::int64_t index = 0; index < sequences.count; ++index) {
       const Sequence sequence = sequences[index];
-      TensorView state = row_of(params.first_states, index);
+      TensorView state = state_at(params.first_states, index);
       for (std::int64_t stop = 0; stop < sequences.stops(sequence); ++stop) {
         const std::int64_t piece = sequences.first_piece(index) + stop;
-        const TensorView next = row_of(params.states, piece);
-        tensor_.affine({row_of(params.transitions, piece), state, next, next}, execution);
+        const TensorView next = state_at(params.states, piece);
+        tensor_.affine({state_at(params.transitions, piece), state, next, next}, execution);
         state = next;
         const std::int64_t slot = sequences.stop_slot(sequence, stop);
-        if (slot != kNoSlot) copy_state(row_of(params.pool, slot), state, execution);
+        if (slot != kNoSlot) copy_state(state_at(params.pool, slot), state, execution);
       }
     }
   }
@@ -186,18 +198,8 @@ class Kernels final : public DecodeKernels {
     tensor_.copy(to.transpose(inner, 3), from.transpose(inner, 3), execution);
   }
 
-  void zero_padding(const Sequences& sequences, std::int64_t count, const TensorView& output,
-                    const Execution& execution) const {
-    for (std::int64_t index = 0; index < count; ++index) {
-      const Sequence sequence = sequences[index];
-      if (!sequence.padding) continue;
-      tensor_.zero(output.select(0, sequence.row).slice(0, sequence.begin, sequence.begin + sequence.length),
-                   execution);
-    }
-  }
-
   const TensorKernels& tensor_ = tensor_kernels(InstructionSet::portable);  ///< Every set copies and zeroes alike.
-  Step* step_;
+  const StepKernels& table_;
 };
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include "cpu/delta_rule/decode/step.h"
 
 #include "cpu/delta_rule/gate_curve.h"
+#include "cpu/simd/strided.h"
 #include "cpu/simd/window.h"
 
 namespace deltarelay::cpu::decode::DELTARELAY_TARGET {
@@ -154,8 +155,34 @@ void step(const DeltaRuleProblem& problem, const Token& token, bool keys_inner, 
   output.write(token.output);
 }
 
+/// Calls `move(element, row of the slot, row of the state)`.
+template <class Move>
+DELTARELAY_INLINE void for_each_row(const Slot& slot, State state, int rows, Move move) {
+  with_type_of(slot.first_row, [&]<class Element>(Element element) {
+    StridedRow row = slot.first_row;
+    for (int index = 0; index < rows; ++index) {
+      row.data = static_cast<Element*>(slot.first_row.data) + index * slot.row_stride;
+      move(element, row, state.data + index * state.row_stride);
+    }
+  });
+}
+
+void widen(State to, const Slot& from, int rows) {
+  for_each_row(from, to, rows, [&]<class Element>(Element /*type*/, const StridedRow& row, float* floats) {
+    for (int at = 0; at < to.row_stride; at += kLanes) {
+      store(floats + at, at < row.size ? load_columns<Element>(row, at) : Vector{});
+    }
+  });
+}
+
+void narrow(const Slot& to, State from, int rows) {
+  for_each_row(to, from, rows, []<class Element>(Element /*type*/, const StridedRow& row, const float* floats) {
+    for (int at = 0; at < row.size; at += kLanes) store_columns<Element>(row, at, load(floats + at));
+  });
+}
+
 }  // namespace
 
-extern constinit const StepKernels kKernels = {.step = step};
+extern constinit const StepKernels kKernels = {.step = step, .widen = widen, .narrow = narrow};
 
 }  // namespace deltarelay::cpu::decode::DELTARELAY_TARGET

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "cpu/strided_row.h"
 #include "interface/delta_rule_params.h"
 
 namespace deltarelay::cpu::decode {
@@ -31,8 +32,17 @@ struct State {
 /// `after` may be `before`.
 using Step = void(const DeltaRuleProblem& problem, const Token& token, bool keys_inner, State before, State after);
 
+/// A state in a caller's tensor, in the same order; none where `first_row.data` is null.
+struct Slot {
+  StridedRow first_row{};
+  std::int64_t row_stride = 0;
+};
+
 struct StepKernels {
   Step* step;
+  /// Also zeroes the rest of each row's last group.
+  void (*widen)(State to, const Slot& from, int rows);
+  void (*narrow)(const Slot& to, State from, int rows);
 };
 
 }  // namespace deltarelay::cpu::decode
