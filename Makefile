@@ -9,6 +9,7 @@ OLDEST ?= $(VENV)/oldest
 
 VENV := $(CURDIR)/.venv
 BUILD := $(CURDIR)/build
+ENGINES := $(VENV)/engines
 SANITIZED := $(BUILD)/sanitized
 BASE_PYTHON := $(shell command -v $(PYTHON))
 export PATH := $(VENV)/bin:$(PATH)
@@ -30,8 +31,8 @@ OPTIONS := $(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache 
 CMAKE := cmake -S . -G Ninja --log-level=NOTICE $(OPTIONS)
 CONFIGURE = $(CMAKE) -B $(BUILD) -DDELTARELAY_CUDA=$(CUDA) -DDELTARELAY_PYTHON=ON -DPython_EXECUTABLE=$(VENV_PYTHON)
 
-.PHONY: demo test python-test cpp-test thread-test install-test framework-test oldest-environment oldest-test \
-	kernel-check gpu-test lint format library clean
+.PHONY: demo test python-test cpp-test thread-test install-test framework-test engine-test oldest-environment \
+	oldest-test kernel-check gpu-test lint format library clean
 .NOTPARALLEL:
 
 demo: library
@@ -45,6 +46,12 @@ python-test: library $(VENV)/installed-test
 
 framework-test: library $(VENV)/installed-test $(VENV)/installed-frameworks
 	$(VENV_PYTHON) $(PYTEST) -m 'framework and not large'
+
+# An engine patches much of its process, so each has its own.
+engine-test: library $(ENGINES)/installed
+	for tests in tests/engines/test_*.py; do \
+		PYTHONPATH=$(BUILD)/python $(ENGINES)/bin/python -m pytest -q $$tests || exit; \
+	done
 
 oldest-environment:
 	$(BASE_PYTHON) -m venv $(OLDEST)
@@ -107,6 +114,14 @@ $(VENV)/installed-torch:
 
 $(VENV)/installed-frameworks: requirements/frameworks.txt | $(VENV)/installed-torch
 	$(VENV_PYTHON) $(PIP_INSTALL) -r $<
+	touch $@
+
+# The engines want other releases of transformers and of PyTorch. They get the first, and reuse .venv's PyTorch.
+$(ENGINES)/installed: requirements/engines.txt requirements/engines-alone.txt | $(VENV)/installed-torch
+	$(BASE_PYTHON) -m venv --clear $(ENGINES)
+	$(ENGINES)/bin/python $(PIP_INSTALL) -r requirements/engines.txt
+	$(ENGINES)/bin/python $(PIP_INSTALL) --no-deps -r requirements/engines-alone.txt
+	$(VENV_PYTHON) scripts/find_torch.py > $$(echo $(ENGINES)/lib/*/site-packages)/reused_torch.pth
 	touch $@
 
 # Tools go into .venv itself even where the reused environment has them, so that their commands are there.

@@ -1,6 +1,6 @@
 """GDN, KDA, the short convolution and softmax attention on packed documents, split over any number of ranks."""
 
-from . import compat, fla, hf, megatron
+from . import compat, fla, hf, megatron, vllm
 from ._attention import merge_attention, varlen_attention
 from ._checkpointing import keep_attention
 from ._context import Context, build_cp_context
@@ -36,4 +36,5 @@ __all__ = [
     "state_summary",
     "target_logprobs",
     "varlen_attention",
+    "vllm",
 ]

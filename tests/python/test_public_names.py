@@ -73,9 +73,10 @@ hf.shard_batch(model, batch, **options)
 hf.token_logprobs(model, batch, *, temperature=1.0, **options)
 hf.unshard(local, batch, cp_context)
 megatron.convert_spec(spec, *, attention=True)
+vllm.register()
 """
 SIGNATURES = dict(re.findall(r"([\w.]+)(\(.*?\))$", FUNCTIONS.replace("\n    ", " "), re.MULTILINE))
-OTHERS = {"Context", "Context.method", "compat", "fla", "hf"}
+OTHERS = {"Context", "Context.method", "compat", "fla", "hf", "vllm"}
 OTHERS |= {"megatron", "megatron.DotProductAttention", "megatron.GatedDeltaNet", "megatron.KimiDeltaAttention"}
 # frameworks/test_fla.py compares their signatures with FLA's.
 FLA = """
@@ -93,7 +94,8 @@ def test_the_public_names():
     found = public(vars(deltarelay))
     assert found == public(deltarelay.__all__)
     found |= {f"Context.{name}" for name in public(vars(deltarelay.Context))}
-    found |= {f"hf.{name}" for name in public(vars(deltarelay.hf))}
+    for adapter in ("hf", "vllm"):
+        found |= {f"{adapter}.{name}" for name in public(vars(getattr(deltarelay, adapter)))}
     found |= {f"compat.{name}" for name in deltarelay.compat.__all__}
     found |= {f"megatron.{name}" for name in public([*vars(deltarelay.megatron), *deltarelay.megatron.__all__])}
     found |= public(path.stem for path in Path(deltarelay.__file__).parent.glob("*.py"))
