@@ -1,6 +1,6 @@
 """GDN, KDA, the short convolution and softmax attention on packed documents, split over any number of ranks."""
 
-from . import compat, fla, hf, megatron, vllm
+from . import compat, fla, hf, megatron, sglang, vllm
 from ._attention import merge_attention, varlen_attention
 from ._checkpointing import keep_attention
 from ._context import Context, build_cp_context
@@ -32,6 +32,7 @@ __all__ = [
     "keep_attention",
     "megatron",
     "merge_attention",
+    "sglang",
     "state_gradient_summary",
     "state_summary",
     "target_logprobs",

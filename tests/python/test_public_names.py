@@ -73,10 +73,11 @@ hf.shard_batch(model, batch, **options)
 hf.token_logprobs(model, batch, *, temperature=1.0, **options)
 hf.unshard(local, batch, cp_context)
 megatron.convert_spec(spec, *, attention=True)
+sglang.register()
 vllm.register()
 """
 SIGNATURES = dict(re.findall(r"([\w.]+)(\(.*?\))$", FUNCTIONS.replace("\n    ", " "), re.MULTILINE))
-OTHERS = {"Context", "Context.method", "compat", "fla", "hf", "vllm"}
+OTHERS = {"Context", "Context.method", "compat", "fla", "hf", "sglang", "vllm"}
 OTHERS |= {"megatron", "megatron.DotProductAttention", "megatron.GatedDeltaNet", "megatron.KimiDeltaAttention"}
 # frameworks/test_fla.py compares their signatures with FLA's.
 FLA = """
@@ -94,7 +95,7 @@ def test_the_public_names():
     found = public(vars(deltarelay))
     assert found == public(deltarelay.__all__)
     found |= {f"Context.{name}" for name in public(vars(deltarelay.Context))}
-    for adapter in ("hf", "vllm"):
+    for adapter in ("hf", "sglang", "vllm"):
         found |= {f"{adapter}.{name}" for name in public(vars(getattr(deltarelay, adapter)))}
     found |= {f"compat.{name}" for name in deltarelay.compat.__all__}
     found |= {f"megatron.{name}" for name in public([*vars(deltarelay.megatron), *deltarelay.megatron.__all__])}

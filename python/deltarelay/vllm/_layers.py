@@ -72,7 +72,7 @@ def _check_configuration(layer: Any) -> None:
         raise ValueError(f"deltarelay.vllm: cannot serve {layer.prefix} on {device}, because {error}") from error
 
 
-class _Layer(torch.nn.Module):
+class _Layer:
     """It comes before one of vLLM's layers among the bases."""
 
     cache_config: Any
@@ -85,7 +85,7 @@ class _Layer(torch.nn.Module):
         init_logger("vllm.deltarelay").info_once("The recurrent layers run on deltarelay %s", deltarelay.__version__)
 
     def get_attn_backend(self) -> type:
-        return InvariantBackend if self.batch_invariant else GDNAttentionBackend  # type: ignore[no-any-return]
+        return InvariantBackend if self.batch_invariant else GDNAttentionBackend
 
     def get_cache_checkpoint_alignment(self) -> int | None:
         """Without one, the scheduler ends a step where it wants a state."""
