@@ -84,6 +84,7 @@ add_library(deltarelay SHARED
   src/ops/logprobs.cpp
   src/ops/mixer.cpp
   src/ops/norm.cpp
+  src/ops/serving_bound.cpp
   src/ops/slot_values.cpp
   src/ops/slots.cpp
   src/ops/values.cpp)

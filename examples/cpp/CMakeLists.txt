@@ -9,6 +9,9 @@ find_package(Threads REQUIRED)
 add_executable(running_mean running_mean.cpp)
 target_link_libraries(running_mean PRIVATE deltarelay::deltarelay Threads::Threads)
 
+add_executable(serving serving.cpp)
+target_link_libraries(serving PRIVATE deltarelay::deltarelay)
+
 set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI QUIET COMPONENTS CXX)
 if(MPI_FOUND)

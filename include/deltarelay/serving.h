@@ -82,6 +82,25 @@ struct ConvolutionPrefill {
   TensorView output;
 };
 
+/// A layer, and the most that a server gives it in one call.
+struct ServingSizes {
+  Device device;
+  DeltaRule rule = DeltaRule::gdn;
+  DType dtype = DType::bfloat16;  ///< Of q, k, v and x.
+  std::int64_t key_heads = 0;
+  std::int64_t value_heads = 0;
+  std::int64_t key_dim = 0;
+  std::int64_t value_dim = 0;
+  std::int64_t channels = 0;  ///< Of the convolution; 0 without one.
+  std::int64_t tokens = 0;    ///< Of all sequences, with padding.
+  std::int64_t sequences = 0;
+  std::int64_t checkpoint_every = 0;  ///< The smallest; 1 for `checkpoint_offsets`, and 0 without checkpoints.
+  std::int64_t tree_tokens = 0;       ///< The columns of `draft_parents`.
+};
+
+/// At least the `workspace_bytes` of every call of this header within those sizes, whatever its strides and options.
+DELTARELAY_API std::size_t workspace_bound(const ServingSizes& sizes, int threads = 0);
+
 /// The shape of a final state. It reads only the call's inputs.
 DELTARELAY_API StateShape state_shape(const DeltaRuleDecode& call);
 

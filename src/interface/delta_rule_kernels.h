@@ -22,6 +22,10 @@ class DeltaRuleKernels {
   /// The size of `SharedSummary::ranges`, or 0 where these kernels have nothing to share.
   [[nodiscard]] virtual std::size_t range_summary_bytes(const DeltaRuleProblem& /*problem*/) const { return 0; }
 
+  /// The most workspace that cutting documents adds to a forward or a state summary with `batch_invariant`, for at most
+  /// these tokens and documents.
+  [[nodiscard]] virtual std::size_t most_cut_bytes(const DeltaRuleProblem& /*problem*/) const { return 0; }
+
   // `threads` is `Execution::threads` of the call that follows.
   [[nodiscard]] virtual std::size_t workspace_bytes(const DeltaRuleForwardParams& params, int threads) const = 0;
   [[nodiscard]] virtual std::size_t workspace_bytes(const DeltaRuleBackwardParams& params, int threads) const = 0;

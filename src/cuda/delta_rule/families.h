@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cuda/delta_rule/arguments.h"
+#include "cuda/delta_rule/passes.h"
 #include "interface/delta_rule_kernels.h"
 
 namespace deltarelay::cuda {
@@ -22,6 +23,9 @@ class FamilyKernels final : public DeltaRuleKernels {
   }
   [[nodiscard]] std::size_t range_summary_bytes(const DeltaRuleProblem& problem) const override {
     return Family::range_summary_bytes(problem);
+  }
+  [[nodiscard]] std::size_t most_cut_bytes(const DeltaRuleProblem& problem) const override {
+    return cuda::most_cut_bytes(problem);
   }
 
   [[nodiscard]] std::size_t workspace_bytes(const DeltaRuleForwardParams& params, int /*threads*/) const override {

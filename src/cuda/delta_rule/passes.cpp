@@ -2,8 +2,13 @@
 
 #include <algorithm>
 
+#include "cuda/backend.h"
+
 namespace deltarelay::cuda {
 namespace {
+
+constexpr int kMaxWaves = 4;
+constexpr int kLaunches = 4;  ///< The time of a cut's launches, in chunks.
 
 StateTensor take_states(const Problem& problem, int count, int columns, Arena& arena) {
   return state_tensor(arena.take_tensor(DType::float32, {}, {count, problem.value_heads, problem.key_dim, columns}));
@@ -29,9 +34,7 @@ Problem in_parts(Problem problem, int parts) {
 int choose_ranges(const Problem& problem, int blocks_per_range, int resident_blocks) {
   // Times count chunks. A cut costs two more launches, and a summary that runs until the state has faded.
   constexpr int kBlockStart = 2;
-  constexpr int kLaunches = 4;
   constexpr int kTypicalHorizon = 12;
-  constexpr int kMaxWaves = 4;
   const ChunkSchedule& schedule = problem.schedule;
   if (blocks_per_range == 0 || schedule.documents == 0) return 1;
   if (schedule.uncut) return std::clamp(kMaxWaves * resident_blocks / blocks_per_range, 1, schedule.documents);
@@ -54,6 +57,16 @@ int choose_ranges(const Problem& problem, int blocks_per_range, int resident_blo
 std::size_t range_summary_bytes(const Problem& problem, const DeltaRuleProblem& source, int parts) {
   Arena arena;
   take_summaries(in_parts(problem, parts), source, Flow::forward, 2, arena);
+  return arena.bytes();
+}
+
+std::size_t most_cut_bytes(const DeltaRuleProblem& source) {
+  Problem problem = device_problem(source);
+  const int blocks = 2 * kMaxWaves * device_properties(source.k.device.index).multiprocessors;
+  problem.schedule.uncut = false;
+  problem.schedule.set_ranges(std::max(1, std::min(blocks / problem.value_heads, problem.schedule.slots / kLaunches)));
+  Arena arena;
+  plan_scan(problem, source, Flow::forward, {}, {}, arena, {}, 2);
   return arena.bytes();
 }
 

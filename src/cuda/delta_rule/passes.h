@@ -17,6 +17,9 @@ int choose_ranges(const Problem& problem, int blocks_per_range, int resident_blo
 
 std::size_t range_summary_bytes(const Problem& problem, const DeltaRuleProblem& source, int parts);
 
+/// For every family. None has more than two resident blocks for each multiprocessor, or one and four parts.
+std::size_t most_cut_bytes(const DeltaRuleProblem& source);
+
 /// For a scan: room for the summaries of the pieces that leave a range, unless they stand `ready`. Each range is
 /// summarised in `parts`.
 FoldArguments plan_scan(const Problem& problem, const DeltaRuleProblem& source, Flow flow, const StateRows& inflow,

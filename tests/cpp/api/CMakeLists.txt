@@ -3,6 +3,7 @@ add_executable(api_tests api_test.cpp attention_test.cpp norm_test.cpp serving_t
 target_link_libraries(api_tests PRIVATE deltarelay GTest::gtest_main)
 target_compile_options(api_tests PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
 add_test(NAME api COMMAND api_tests)
+add_test(NAME serving_example COMMAND serving)
 
 add_executable(plan_tests executor_test.cpp plan_test.cpp)
 target_link_libraries(plan_tests PRIVATE deltarelay_internal GTest::gtest_main)

@@ -1,0 +1,61 @@
+// What `workspace_bound` relies on.
+#include <gtest/gtest.h>
+
+#include "cuda/backend.h"
+#include "machine.h"
+
+namespace deltarelay::cuda {
+namespace {
+
+DeltaRuleProblem problem_of(bool kda, int heads, std::int64_t tokens, std::int64_t documents) {
+  const auto view = [&](DType dtype, std::int64_t size) {
+    return TensorView::contiguous(nullptr, dtype, {DeviceType::cuda, 0}, {1, tokens, heads, size});
+  };
+  return {.decay_per_channel = kda,
+          .batch = 1,
+          .tokens = tokens,
+          .documents = documents,
+          .key_heads = heads,
+          .value_heads = heads,
+          .key_dim = 128,
+          .value_dim = 128,
+          .q = view(DType::float16, 128),
+          .k = view(DType::float16, 128),
+          .v = view(DType::float16, 128),
+          .g = view(DType::float32, kda ? 128 : 1),
+          .beta = view(DType::float32, 1).select(3, 0),
+          .allow_fade = true};
+}
+
+template <class Params>
+void expect_bounded(const DeltaRuleKernels& kernels, bool kda, int heads, std::int64_t most_tokens) {
+  constexpr std::int64_t kDocuments = 40;
+  DeltaRuleProblem largest = problem_of(kda, heads, most_tokens, kDocuments);
+  largest.batch_invariant = true;
+  const std::size_t bound = kernels.workspace_bytes(Params{largest}, 1) + kernels.most_cut_bytes(largest);
+  for (std::int64_t tokens = most_tokens; tokens > 0; tokens = tokens * 4 / 5) {
+    for (const std::int64_t documents : {std::int64_t{1}, std::int64_t{7}, kDocuments}) {
+      ASSERT_LE(kernels.workspace_bytes(Params{problem_of(kda, heads, tokens, documents)}, 1), bound)
+          << heads << " heads, " << tokens << " tokens, " << documents << " documents";
+    }
+  }
+}
+
+TEST(Workspace, NoSmallerCallNeedsMoreThanTheBound) {
+  for (const int major : {9, 8}) {
+    emulator::set_device(major, 132);
+    const DeltaRuleKernels& kernels = delta_rule_kernels(KernelFamily::fastest);
+    for (const int heads : {1, 5, 32, 2'000}) {
+      for (const std::int64_t tokens : {300, 8'192, 1'000'000}) {
+        for (const bool kda : {false, true}) {
+          expect_bounded<DeltaRuleForwardParams>(kernels, kda, heads, tokens);
+          expect_bounded<StateSummaryParams>(kernels, kda, heads, tokens);
+        }
+      }
+    }
+  }
+  emulator::set_device(8, 1);
+}
+
+}  // namespace
+}  // namespace deltarelay::cuda
