@@ -3,12 +3,14 @@
 import pytest
 import torch
 import vllm
+from torch.utils._pytree import tree_map_only
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.mamba.gdn.olmo_gdn_linear_attn import OlmoHybridGatedDeltaNetAttention
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 from vllm.plugins import load_general_plugins
 
 import deltarelay
+from deltarelay.vllm._mixer import Mixer
 from vllm_models import BLOCK, VOCABULARY, engine, save_model
 
 LIMIT = 1e-4
@@ -64,6 +66,31 @@ def test_chunked_prefill_a_cache_hit_and_drafts(family, drafts, tmp_path, calls)
         assert 0 < accepted < drafted
         for op in ("causal_conv1d_update", recurrent):
             assert max(given(calls[op], "num_accepted_tokens")) > 1
+
+
+def test_no_step_reads_a_tensor_on_the_host(tmp_path, monkeypatch):
+    """As a CUDA graph requires. Each of the engine's steps is repeated on tensors that have only shapes."""
+    step, kinds = Mixer.step, set()
+
+    def repeated(mixer, tokens, metadata):
+        step(mixer, tokens, metadata)
+        kinds.add((metadata.num_prefills > 0, metadata.num_decodes > 0, metadata.num_spec_decodes > 0))
+        fields = vars(metadata) | {"checkpoint": None}
+        mixer, tokens, fields = tree_map_only(torch.Tensor, lambda x: x.to("meta"), (mixer, tokens, fields))
+        step(mixer, tokens, type(metadata)(**fields))
+
+    monkeypatch.setattr(Mixer, "step", repeated)
+    model = save_model("KimiLinear", tmp_path)
+    for drafts in (None, NGRAMS):
+        with engine(tmp_path, speculative_config=drafts) as llm:
+            generate(llm, model, prompts(30, 200), 4)
+    assert kinds >= {
+        (True, False, False),
+        (True, True, False),
+        (False, True, False),
+        (True, False, True),
+        (False, False, True),
+    }
 
 
 def test_with_batch_invariance_no_cut_changes_a_bit(tmp_path, monkeypatch, calls):
