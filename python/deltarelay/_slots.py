@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from ._gradients import wants_gradient
 from ._schemas import Structs
@@ -29,6 +30,8 @@ class Slots(NamedTuple):
     out: Tensor | None = None
 
     def first_given(self) -> str | None:
+        if self.state_indices is not None:  # The usual case, and the quickest.
+            return "state_indices"
         for index, value in enumerate(self):
             if value is not None:
                 return self._fields[index]
@@ -75,15 +78,12 @@ def call_in_place(op: str, name: str, eager: Implementation, tensors: Any, optio
         traced: Tensor = getattr(torch.ops.deltarelay, name)(*tensors, *options, *slots)
         return traced if slots.out is None else slots.out
     output = eager(tensors, options, slots)
+    increment_version(tensors.initial_state if slots.draft_states is None else slots.draft_states)
+    if slots.checkpoint_states is not None:
+        increment_version(slots.checkpoint_states)
     if output is None:
-        output = slots.out
-    assert output is not None
-    written = (
-        tensors.initial_state if slots.draft_states is None else slots.draft_states,
-        slots.checkpoint_states,
-        slots.out,
-    )
-    torch.autograd.graph.increment_version([x for x in written if x is not None])
+        assert slots.out is not None
+        increment_version(output := slots.out)
     if wants_gradient(tensors):
         output = _NoGradient.apply(op, output, *tensors)
     return output

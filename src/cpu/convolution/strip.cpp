@@ -156,8 +156,9 @@ void Strip::update(const ConvolutionUpdateParams& params, const Requests& reques
     return;
   }
   load_history(params.pool, requests, sequence);
+  for (int tap = 1; tap < width_; ++tap) *inputs_[tap] = before_[std::ssize(before_) - width_ + tap];
   for (std::int64_t token = 0; token < outputs; ++token) {
-    if (const std::int64_t parent = requests.parent(sequence, token); token == 0 || parent != token - 1) {
+    if (const std::int64_t parent = requests.parent(sequence, token); parent != token - 1) {
       const Row* const* earlier = inputs_up_to(parent, width_ - 1, requests, sequence);
       for (int tap = 1; tap < width_; ++tap) *inputs_[tap] = *earlier[tap - 1];
     }
@@ -187,9 +188,12 @@ void Strip::load_history(const TensorView& pool, const Requests& requests, const
     std::ranges::fill(before_, kZeros);
     return;
   }
-  const std::int64_t first =
-      accepted.present() ? clamped(integer_at(accepted, sequence.index) - 1, 0, pool.shape[2] - columns) : 0;
-  load_windows(before_.data(), pool.select(0, sequence.first_slot).slice(1, first, first + columns));
+  TensorView history = pool.select(0, sequence.first_slot);
+  if (accepted.present()) {
+    const std::int64_t first = clamped(integer_at(accepted, sequence.index) - 1, 0, pool.shape[2] - columns);
+    history = history.slice(1, first, first + columns);
+  }
+  load_windows(before_.data(), history);
 }
 
 const Row* const* Strip::inputs_up_to(std::int64_t token, std::int64_t count, const Requests& requests,
