@@ -16,7 +16,7 @@ VENV_PYTHON := $(VENV)/bin/python
 PYTEST := -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 # The tests that depend most on the releases of PyTorch and transformers.
 FRONT_END := $(patsubst %,tests/python/test_%.py,autograd compat compile compile_ranks cuda_runtime errors options \
-	public_names tracers views wrappers) tests/python/frameworks
+	latent_attention public_names tracers views wrappers) tests/python/frameworks
 PIP_INSTALL := -m pip install --disable-pip-version-check --quiet --no-compile
 CTEST := ctest --parallel $(JOBS) --output-on-failure --no-tests=error
 SITE_PACKAGES = $$($(VENV_PYTHON) -c 'import sysconfig; print(sysconfig.get_path("purelib"))')

@@ -7,6 +7,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <optional>
 
 #include "deltarelay/export.h"
@@ -25,6 +26,31 @@ struct AttentionOptions {
   std::optional<float> scale;                ///< Multiplies the scores; 1 / sqrt(D) where absent.
 };
 
+/// Some tokens' compact keys on the rank that uses them. All are contiguous, in the call's workspace.
+struct LatentRows {
+  TensorView latent;            ///< [rows, C], of the type of q.
+  std::int64_t first_head = 0;  ///< The tensors below have h heads from this one: all, or a share under Ulysses.
+  TensorView k;                 ///< [rows, h, D], of the type of q.
+  TensorView v;                 ///< [rows, h, DV], likewise.
+
+  // Only in a backward.
+  TensorView grad_k;       ///< Of the shape of k, and of its type or float32.
+  TensorView grad_v;       ///< Likewise.
+  TensorView grad_latent;  ///< float32 [rows, C].
+};
+
+/// Latent attention under a context: C values of each token travel in the place of its H keys and values. The two
+/// functions are the caller's matrix products. They are called during `run`, and must work on its stream.
+struct LatentKeys {
+  TensorView latent;            ///< [Tk, C], of the type of q.
+  std::int64_t value_size = 0;  ///< DV
+  /// Writes `k` and `v`. Each row depends on that row of `latent` alone.
+  std::function<void(const LatentRows&)> expand;
+  /// Only in a backward: writes `grad_latent`, and adds to the gradients of the caller's weights. It may overwrite
+  /// `k` and `v`.
+  std::function<void(const LatentRows&)> contract;
+};
+
 /// q, k and v are all float32, bfloat16 or float16. Tensors have any strides, and lie on the device of q.
 struct AttentionInputs {
   TensorView q;  ///< [Tq, H, D]
@@ -39,6 +65,7 @@ struct AttentionInputs {
   /// If set, every rank of it makes the call, and all tensors hold this rank's tokens. Its boundaries replace
   /// `cu_seqlens_q`, and there is neither a `cu_seqlens_k` nor a `mask`.
   const Context* context = nullptr;
+  const LatentKeys* latent = nullptr;  ///< If set, it replaces k and v. It needs `context`.
 };
 
 /// A query that sees no key has 0, -inf and 0.
@@ -64,6 +91,7 @@ struct AttentionBackward {
   TensorView grad_v;
   /// If false, a GPU may add in an order that varies from call to call, which is faster for long documents.
   bool deterministic = true;
+  TensorView grad_latent;  ///< With `inputs.latent`, in the place of `grad_k` and `grad_v`.
 };
 
 /// From the results of the same queries on two disjoint sets of keys, their result on the union.

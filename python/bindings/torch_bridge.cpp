@@ -6,6 +6,7 @@
 #include <string>
 #include <utility>
 
+#include "core/views.h"
 #include "deltarelay/error.h"
 
 namespace deltarelay::python {
@@ -243,6 +244,14 @@ nb::object Invocation::tensor_over(const TensorView& bytes) {
       nb::steal(PyMemoryView_FromMemory(static_cast<char*>(bytes.data), bytes.elements(), PyBUF_WRITE));
   if (!memory.is_valid()) throw nb::python_error();
   return torch.from_buffer(memory, nb::arg("dtype") = torch.dtypes[static_cast<std::size_t>(DType::uint8)]);
+}
+
+nb::object Invocation::shaped_tensor_over(const TensorView& view) {
+  if (!view.present()) return nb::none();
+  nb::list shape;
+  for (int dim = 0; dim < view.dims; ++dim) shape.append(view.shape[dim]);
+  const nb::object bytes = tensor_over(as_bytes(view));
+  return bytes.attr("view")(torch.dtypes[static_cast<std::size_t>(view.dtype)]).attr("view")(shape);
 }
 
 }  // namespace deltarelay::python

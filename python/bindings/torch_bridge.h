@@ -70,6 +70,8 @@ class Invocation {
 
   /// A uint8 tensor over a message, which lies in the running call's workspace or on the host.
   static nb::object tensor_over(const TensorView& bytes);
+  /// The same for a contiguous view of any shape and type. None for an absent one.
+  static nb::object shaped_tensor_over(const TensorView& view);
 
  private:
   Execution execution_;

@@ -8,6 +8,7 @@ from ._convolution import causal_conv1d, causal_conv1d_update
 from ._delta_rule.decoding import fused_recurrent_gated_delta_rule, fused_recurrent_kda
 from ._delta_rule.summaries import chunk_transitions, state_gradient_summary, state_summary
 from ._delta_rule.training import chunk_gated_delta_rule, chunk_kda
+from ._latent_attention import latent_attention
 from ._logprobs import target_logprobs
 from ._mixer.training import delta_mixer
 from ._native import version as __version__
@@ -30,6 +31,7 @@ __all__ = [
     "gated_rms_norm",
     "hf",
     "keep_attention",
+    "latent_attention",
     "megatron",
     "merge_attention",
     "state_gradient_summary",

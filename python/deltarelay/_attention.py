@@ -96,9 +96,7 @@ def _call(
 ) -> Result:
     if is_autocasting():
         tensors = tensors._replace(q=autocast(tensors.q, 1), k=autocast(tensors.k, 1), v=autocast(tensors.v, 1))
-    left, right = _bounds(window)
-    options = Options(causal=causal, window_left=left, window_right=right, bottom_right=bottom_right, scale=scale)
-    split = split_of(context)
+    options, split = options_of(_OP, causal, window, bottom_right, scale), split_of(context)
     result: Result
     if is_traced(_OP, tensors.q, tensors):
         result = tuple(split.operator("attention")(*tensors, *options, *split))
@@ -109,17 +107,18 @@ def _call(
     return result
 
 
-def _bounds(window: Window) -> Window:
+def options_of(op: str, causal: bool, window: Window, bottom_right: bool, scale: float | None) -> Options:
     def bound(value: Any) -> Any:
         if isinstance(value, Integral) and not isinstance(value, bool):
             return max(-_FARTHEST, min(int(value), _FARTHEST))
         if value is None or isinstance(value, torch.SymInt):
             return value
-        raise TypeError(f"varlen_attention: window must hold integers or None, got {window!r}")
+        raise TypeError(f"{op}: window must hold integers or None, got {window!r}")
 
     if not isinstance(window, tuple | list) or len(window) != 2:
-        raise TypeError(f"varlen_attention: window must be a pair (left, right), got {window!r}")
-    return bound(window[0]), bound(window[1])
+        raise TypeError(f"{op}: window must be a pair (left, right), got {window!r}")
+    left, right = bound(window[0]), bound(window[1])
+    return Options(causal=causal, window_left=left, window_right=right, bottom_right=bottom_right, scale=scale)
 
 
 def merge_attention(parts: Sequence[Result]) -> Result:
@@ -163,7 +162,7 @@ def _backward(tensors: Tensors, options: Options, split: Split, *others: Tensor)
     return collective(split, _native.attention_backward, tensors, options, others[:3], others[3], deterministic)
 
 
-def _save(ctx: Any, tensors: Tensors, options: Options, split: Split, result: Result) -> None:
+def save(ctx: Any, tensors: tuple[Tensor | None, ...], options: Options, split: Split, result: Result) -> None:
     ctx.save_for_backward(*tensors, *result)
     ctx.options = options
     keep(ctx, split)
@@ -190,7 +189,7 @@ class Attention(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> Result:
         tensors, (options, split) = Tensors._make(arguments[:-2]), arguments[-2:]
         result = _attend(tensors, options, split)
-        _save(ctx, tensors, options, split, result)
+        save(ctx, tensors, options, split, result)
         return result
 
     backward = staticmethod(_gradients)
@@ -199,7 +198,7 @@ class Attention(torch.autograd.Function):
 # What follows is the same calls as operators, for tracers.
 
 
-def _fake_result(model: Tensor, size: int, dtype: torch.dtype) -> Result:
+def fake_result(model: Tensor, size: int, dtype: torch.dtype) -> Result:
     rows = model.shape[:2]
     row_max, row_sum = (model.new_empty(rows, dtype=torch.float32) for _ in range(2))
     return model.new_empty((*rows, size), dtype=dtype), row_max, row_sum
@@ -210,7 +209,7 @@ def _forward(tensors: Tensors, options: Options, split: Split) -> Result:
 
 
 def _fake_forward(tensors: Tensors, *_: Any) -> Result:
-    return _fake_result(tensors.q, tensors.v.shape[2], tensors.q.dtype)
+    return fake_result(tensors.q, tensors.v.shape[2], tensors.q.dtype)
 
 
 def _fake_backward(tensors: Tensors, *_: Any) -> tuple[Tensor | None, ...]:
@@ -219,17 +218,17 @@ def _fake_backward(tensors: Tensors, *_: Any) -> tuple[Tensor | None, ...]:
 
 def _save_for_gradients(ctx: Any, inputs: tuple[Any, ...], output: Result) -> None:
     tensors, options, split = grouped((*_STRUCTS, Split), inputs)
-    _save(ctx, tensors, options, split, output)
+    save(ctx, tensors, options, split, output)
 
 
 def _fake_merge(*arguments: Any) -> Result:
     output, wide = arguments[3], arguments[6]
-    return _fake_result(output, output.shape[2], torch.float32 if wide else output.dtype)
+    return fake_result(output, output.shape[2], torch.float32 if wide else output.dtype)
 
 
-_RESULT = "Tensor output, Tensor row_max, Tensor row_sum"
+RESULT = "Tensor output, Tensor row_max, Tensor row_sum"
 _NEXT_RESULT = "Tensor next_output, Tensor next_row_max, Tensor next_row_sum"
 
 define_split("attention", _STRUCTS, "", 3, _forward, _fake_forward, (_save_for_gradients, _gradients))
-define_split("attention_backward", _STRUCTS, f"{_RESULT}, Tensor grad_output", 3, _backward, _fake_backward)
-define("merge_attention", (), f"{_RESULT}, {_NEXT_RESULT}, bool wide", 3, _merge, _fake_merge)
+define_split("attention_backward", _STRUCTS, f"{RESULT}, Tensor grad_output", 3, _backward, _fake_backward)
+define("merge_attention", (), f"{RESULT}, {_NEXT_RESULT}, bool wide", 3, _merge, _fake_merge)

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -140,6 +140,19 @@ def attention_backward(
     grad_output: Tensor,
     deterministic: bool,
 ) -> tuple[Tensor, Tensor, Tensor]: ...
+def latent_attention_forward(
+    tensors: tuple[Any, ...], options: tuple[Any, ...], context: Context, expand: Callable[..., None]
+) -> tuple[Tensor, Tensor, Tensor]: ...
+def latent_attention_backward(
+    tensors: tuple[Any, ...],
+    options: tuple[Any, ...],
+    context: Context,
+    expand: Callable[..., None],
+    contract: Callable[..., None],
+    result: tuple[Any, ...],
+    grad_output: Tensor,
+    deterministic: bool,
+) -> tuple[Tensor, Tensor]: ...
 def attention_merge(first: tuple[Any, ...], second: tuple[Any, ...], wide: bool) -> tuple[Tensor, Tensor, Tensor]: ...
 def convolution_forward(
     tensors: tuple[Any, ...], options: tuple[Any, ...], context: Context | None, output_final_state: bool, save: bool

@@ -23,4 +23,9 @@ inline TensorView resized(TensorView model, int dim, std::int64_t size) {
   return model;
 }
 
+/// A contiguous view as the bytes that a communicator takes.
+inline TensorView as_bytes(const TensorView& view) {
+  return TensorView::contiguous(view.data, DType::uint8, view.device, {view.elements() * element_bytes(view.dtype)});
+}
+
 }  // namespace deltarelay

@@ -35,10 +35,12 @@ void check_statistics(const Checker& check, std::initializer_list<Argument> stat
 /// A call whose inputs have passed validation.
 class Attention {
  public:
-  explicit Attention(const AttentionInputs& inputs) : inputs_(inputs) {
-    check_tokens();
+  explicit Attention(const AttentionInputs& inputs)
+      : check_(inputs.latent == nullptr ? "varlen_attention" : "latent_attention"), inputs_(inputs) {
+    is_latent() ? check_latent() : check_tokens();
     problem_ = {.q = inputs.q, .k = inputs.k, .v = inputs.v, .window = window_of(inputs.options)};
-    problem_.scale = inputs.options.scale.value_or(static_cast<float>(1 / std::sqrt(problem_.key_dim())));
+    if (is_latent()) problem_.k = inputs.latent->latent.unsqueeze(1);
+    problem_.scale = inputs.options.scale.value_or(static_cast<float>(1 / std::sqrt(inputs.q.shape[2])));
     if (!std::isfinite(problem_.scale)) check_.fail("scale must be finite, got ", problem_.scale);
     if (inputs_.context != nullptr) {
       check_shard();
@@ -55,7 +57,7 @@ class Attention {
   [[nodiscard]] Argument q() const { return {"q", inputs_.q}; }
 
   [[nodiscard]] std::array<std::int64_t, 3> output_shape() const {
-    return {inputs_.q.shape[0], problem_.heads(), problem_.value_dim()};
+    return {inputs_.q.shape[0], problem_.heads(), is_latent() ? inputs_.latent->value_size : problem_.value_dim()};
   }
 
   template <class Call>
@@ -76,7 +78,7 @@ class Attention {
     const auto& [output, row_max, row_sum] = call.result;
     const Argument grad_output{"grad_output", call.grad_output};
     const Argument grad_q{"grad_q", call.grad_q};
-    const Argument grad_k{"grad_k", call.grad_k};
+    const Argument grad_k = is_latent() ? Argument{"grad_latent", call.grad_latent} : Argument{"grad_k", call.grad_k};
     const Argument grad_v{"grad_v", call.grad_v};
     check_result(call.result);
     check_.shape(grad_output, output_shape(), "[Tq, H, DV]");
@@ -84,7 +86,8 @@ class Attention {
     check_.same_device(grad_output, q());
     check_.like(grad_q, q());
     check_.like(grad_k, k());
-    check_.like(grad_v, v());
+    if (!is_latent()) check_.like(grad_v, v());
+    if (is_latent() && !inputs_.latent->contract) check_.fail("contract must be a function, got an empty one");
     check_.writable(
         {grad_q, grad_k, grad_v},
         {q(), k(), v(), mask(), grad_output, {"output", output}, {"row_max", row_max}, {"row_sum", row_sum}});
@@ -93,7 +96,7 @@ class Attention {
                                     .result = call.result,
                                     .grad_output = call.grad_output,
                                     .grad_q = call.grad_q,
-                                    .grad_k = call.grad_k,
+                                    .grad_k = is_latent() ? call.grad_latent.unsqueeze(1) : call.grad_k,
                                     .grad_v = call.grad_v,
                                     .deterministic = call.deterministic},
             launcher);
@@ -101,13 +104,17 @@ class Attention {
   }
 
  private:
-  [[nodiscard]] Argument k() const { return {"k", inputs_.k}; }
+  [[nodiscard]] bool is_latent() const { return inputs_.latent != nullptr; }
+  [[nodiscard]] Argument k() const {
+    return is_latent() ? Argument{"latent", inputs_.latent->latent} : Argument{"k", inputs_.k};
+  }
   [[nodiscard]] Argument v() const { return {"v", inputs_.v}; }
   [[nodiscard]] Argument mask() const { return {"mask", inputs_.mask}; }
 
   [[nodiscard]] Terms terms(const AttentionResult& result) const {
-    return {{kSizes, fingerprint({problem_.heads(), problem_.key_heads(), problem_.key_dim(), problem_.value_dim(),
-                                  static_cast<int>(inputs_.q.dtype), static_cast<int>(result.output.dtype)})},
+    return {{kSizes, fingerprint({problem_.heads(), problem_.key_heads(), problem_.key_dim(), inputs_.q.shape[2],
+                                  output_shape()[2], static_cast<int>(inputs_.q.dtype),
+                                  static_cast<int>(result.output.dtype)})},
             {"causal and window", fingerprint({problem_.window.lowest, problem_.window.highest})},
             {"scale", fingerprint(problem_.scale)}};
   }
@@ -117,13 +124,15 @@ class Attention {
   }
 
   [[nodiscard]] Signature signature(const AttentionBackward& call) const {
-    return {.backward = true, .terms = terms(call.result), .results = {call.grad_q, call.grad_k, call.grad_v}};
+    const TensorView& grad_k = is_latent() ? call.grad_latent : call.grad_k;
+    return {.backward = true, .terms = terms(call.result), .results = {call.grad_q, grad_k, call.grad_v}};
   }
 
   template <class Params>
   void issue(const Params& params, Launcher& launcher) const {
-    inputs_.context == nullptr ? launcher.run(params)
-                               : parallel::execute(parallel::ContextState::of(*inputs_.context), params, launcher);
+    inputs_.context == nullptr
+        ? launcher.run(params)
+        : parallel::execute(parallel::ContextState::of(*inputs_.context), params, inputs_.latent, launcher);
   }
 
   void check_shard() const {
@@ -159,6 +168,24 @@ class Attention {
     }
     if (inputs_.q.shape[1] % keys[1] != 0) {
       check_.fail("q must have a multiple of the ", keys[1], " heads of k, got ", inputs_.q.shape[1]);
+    }
+  }
+
+  void check_latent() const {
+    if (inputs_.context == nullptr) check_.fail("context must come with latent keys, got none");
+    if (inputs_.k.present() || inputs_.v.present()) check_.fail("k and v must be absent with latent keys, got one");
+    if (!inputs_.latent->expand) check_.fail("expand must be a function, got an empty one");
+    check_.dims(q(), 3, "[Tq, H, D]");
+    check_.floating(q());
+    check_.heads(q());
+    check_.dims(k(), 2, "[Tk, C]");
+    check_.rows(k(), "[Tk, C]");
+    check_.same_dtype(k(), q());
+    check_.same_device(k(), q());
+    check_.at_most("latent", k().view.shape[1], limits::kHeads * limits::kHeadSize, "channels");
+    const std::int64_t size = inputs_.latent->value_size;
+    if (size < 1 || size > limits::kHeadSize) {
+      check_.fail("the values must have a head size from 1 to ", limits::kHeadSize, ", got ", size);
     }
   }
 
@@ -217,7 +244,7 @@ class Attention {
     check_statistics(check_, {{"row_max", result.row_max}, {"row_sum", result.row_sum}}, q());
   }
 
-  Checker check_{"varlen_attention"};
+  Checker check_;
   const AttentionInputs& inputs_;
   std::vector<AttentionSegment> segments_;
   AttentionProblem problem_;

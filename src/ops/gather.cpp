@@ -31,7 +31,7 @@ struct Assembly {
 
     walk(own_in_source, part_of(contribution, longest), source.view,
          [&](const TensorView& part, const TensorView& full) { launcher.copy(part, full); });
-    parallel::all_gather(placement, parallel::as_bytes(gathered), parallel::as_bytes(contribution), launcher);
+    parallel::all_gather(placement, as_bytes(gathered), as_bytes(contribution), launcher);
     for (int rank = 0; rank < std::ssize(owned); ++rank) {
       walk(owned[rank], part_of(gathered.select(0, rank), longest), whole,
            [&](const TensorView& part, const TensorView& full) { launcher.copy(full, part); });

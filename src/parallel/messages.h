@@ -9,11 +9,6 @@
 
 namespace deltarelay::parallel {
 
-/// A contiguous view as the bytes that a communicator takes.
-inline TensorView as_bytes(const TensorView& view) {
-  return TensorView::contiguous(view.data, DType::uint8, view.device, {view.elements() * element_bytes(view.dtype)});
-}
-
 // The communicator's operations, with the layout's ranks. A message may be empty, or go from a rank to itself.
 void exchange(const Placement& placement, std::vector<Message> sends, std::vector<Message> receives,
               Launcher& launcher);

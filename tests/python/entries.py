@@ -22,7 +22,8 @@ _SHAPES = {
 }
 _RECURRENCE = "q k v g beta initial_state cu_seqlens"
 _ROWS = dict.fromkeys(("q", "k", "v", "output"), (6, 2, 4)) | dict.fromkeys(("row_max", "row_sum"), (6, 2))
-_OWN_SHAPES = {"attention": _ROWS, "merge": _ROWS, "norm": {"x": (1, 6, 2, 4), "weight": (4,)}}
+_LATENT = {"q": (6, 2, 4), "latent": (6, 4), "weight": (14, 3)}
+_OWN_SHAPES = {"attention": _ROWS, "latent": _LATENT, "merge": _ROWS, "norm": {"x": (1, 6, 2, 4), "weight": (4,)}}
 _INTEGERS = {"cu_seqlens": BOUNDARIES, "state_indices": [1, 0], "targets": [0, 1, 2, 3, 4, -1]}
 
 
@@ -30,11 +31,15 @@ def _merge(**part):
     return deltarelay.merge_attention([tuple(part.values())] * 2)
 
 
-def _of_a_context(method, cp_context=None, **tensors):
+def _under_a_context(function, cp_context=None, **tensors):
     if cp_context is None:
         with torch.utils._python_dispatch._disable_current_modes():
             cp_context = context_over(_native.thread_communicators(1, 30)[0], torch.tensor(BOUNDARIES))
-    return getattr(cp_context, method)(**tensors)
+    return function(cp_context, **tensors)
+
+
+def _latent(context, **tensors):
+    return deltarelay.latent_attention(**tensors, causal=True, cp_context=context)
 
 
 _WITH_STATE = {"output_final_state": True}
@@ -43,12 +48,13 @@ _ENTRIES = {
     "convolution": (partial(deltarelay.causal_conv1d, **_WITH_STATE), "x weight cu_seqlens"),
     "mixer": (partial(deltarelay.delta_mixer, **_WITH_STATE), "qkv g beta gate conv_weight norm_weight A_log"),
     "attention": (partial(deltarelay.varlen_attention, causal=True), "q k v"),
+    "latent": (partial(_under_a_context, _latent), "q latent weight"),
     "norm": (deltarelay.gated_rms_norm, "x gate weight"),
     "logprobs": (deltarelay.target_logprobs, "logits targets"),
-    "shard": (partial(_of_a_context, "shard"), "x"),
-    "gather": (partial(_of_a_context, "gather"), "local"),
+    "shard": (partial(_under_a_context, deltarelay.Context.shard), "x"),
+    "gather": (partial(_under_a_context, deltarelay.Context.gather), "local"),
     # The others have no gradient.
-    "share_states": (partial(_of_a_context, "share_states"), "final_state"),
+    "share_states": (partial(_under_a_context, deltarelay.Context.share_states), "final_state"),
     "decoding": (partial(deltarelay.fused_recurrent_gated_delta_rule, **_WITH_STATE), _RECURRENCE),
     "prefill": (partial(deltarelay.chunk_gated_delta_rule, **_WITH_STATE), f"{_RECURRENCE} state_indices"),
     "update": (deltarelay.causal_conv1d_update, "x cache weight cu_seqlens"),

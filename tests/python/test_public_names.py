@@ -44,6 +44,8 @@ fused_recurrent_kda(q, k, v, g, beta, A_log=None, dt_bias=None, scale=None, init
     cu_seqlens=None, *, state_indices=None, has_initial_state=None, num_accepted_tokens=None, check_values=False)
 gated_rms_norm(x, gate, weight, eps=1e-06, activation='silu')
 keep_attention()
+latent_attention(q, latent, weight, cu_seqlens=None, *, causal=False, window=(None, None), scale=None,
+    return_stats=False, cp_context=None)
 merge_attention(parts)
 state_gradient_summary(q, k, g, beta, grad_output, scale=None, cu_seqlens=None, *, allow_fade=False,
     check_values=False)

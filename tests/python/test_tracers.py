@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from entries import DIFFERENTIABLE, ENTRIES, assert_equal, forward, leaves_of, make_tensors
 
 OPS = [entry for entry in ENTRIES if entry != "shard"]  # That one is PyTorch's own operations.
-ALONE = [entry for entry in OPS if entry not in ("gather", "share_states")]
+ALONE = [entry for entry in OPS if entry not in ("gather", "share_states", "latent")]
 
 
 def of_the_first(entry):

@@ -111,7 +111,7 @@ def test_any_other_is_refused_by_name(device, entry, spoil, error, message):
             results_and_gradients(entry, tensors, spoil)
 
 
-@pytest.mark.parametrize("entry", DIFFERENTIABLE[:5])
+@pytest.mark.parametrize("entry", DIFFERENTIABLE[:6])
 def test_a_parameter_that_is_freed_before_the_backward(device, entry):
     tensors = {
         name: torch.nn.Parameter(with_offset(x).copy_(x), x.is_floating_point())

@@ -38,6 +38,10 @@ def parameter_names(module: nn.Module) -> tuple[str, ...]:
     return tuple(inspect.signature(type(module).forward).parameters)[1:]
 
 
+def is_linear(forward: Forward) -> bool:
+    return getattr(forward, "__func__", None) is nn.Linear.forward
+
+
 def is_outermost(module: nn.Module) -> bool:
     """Whether the last forward that was put on the module from here is still there."""
     attributes = vars(module)

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from .._logprobs import target_logprobs
 from ._documents import OP
-from ._forwards import Forward, wrapped
+from ._forwards import Forward, is_linear, wrapped
 
 
 def through_head(head: nn.Module, function: Forward, call: Callable[[], Any]) -> tuple[Any, Tensor]:
@@ -36,7 +36,7 @@ def sliced_logprobs(
     targets: Tensor, size: int, temperature: float, module: Any, head: Forward, hidden: Tensor
 ) -> Tensor:
     """float32, of the shape of `targets`, and 0 where one is negative. The backward computes the logits again."""
-    if _is_linear(head):  # By then, accelerate may have offloaded the module's weight.
+    if is_linear(head):  # By then, accelerate may have offloaded the module's weight.
         head = partial(nn.functional.linear, weight=module.weight, bias=module.bias)
 
     def logprobs(x: Tensor, own: Tensor) -> Tensor:
@@ -52,7 +52,7 @@ def sliced_loss(targets: Tensor, size: int, count: Tensor, module: Any, head: Fo
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
     factor = -1 / count.to(hidden.device, torch.float32)
-    is_product = _is_linear(head) and module.bias is None
+    is_product = is_linear(head) and module.bias is None
     # In float16, gradients need the loss scale that only the backward brings.
     if not (is_product and torch.is_grad_enabled() and dtype != torch.float16):
         return sliced_logprobs(targets, size, 1, module, head, hidden).sum() * factor
@@ -102,10 +102,6 @@ def _with_gradient(logits: Tensor, targets: Tensor, factor: Tensor) -> tuple[Ten
     with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, Tensor.detach):
         logprobs = target_logprobs(logits.requires_grad_(), targets, overwrite_logits=True)
     return logprobs.detach(), torch.autograd.grad(logprobs, logits, factor.expand(logprobs.shape))[0]
-
-
-def _is_linear(head: Forward) -> bool:
-    return getattr(head, "__func__", None) is nn.Linear.forward
 
 
 def _rows(hidden: Tensor, targets: Tensor, size: int) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:

@@ -67,6 +67,7 @@ def _mix_on_cache(
     g: Tensor,
     beta: Tensor,
     gate: Tensor,
+    *,
     conv_weight: Tensor,
     norm_weight: Tensor,
     conv_bias: Tensor | None = None,

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._attention import varlen_attention
-
 Mix = Callable[..., tuple[Tensor, Any, Any]]  # `delta_mixer` with a layer's weights.
 Project = Callable[[], Sequence[Tensor]]  # Its four inputs.
+Attention = Callable[
+    [], tuple[Callable[..., Tensor], Sequence[Tensor]]
+]  # An op with a layer's options, and its inputs.
 
 
 class Span(NamedTuple):
@@ -84,9 +85,9 @@ class InTurn:
             self.handed_on = states if part.goes_on else ()
         return joined(outputs)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, reach: int | None) -> Tensor:
+    def attend(self, inputs: Attention, reach: int | None) -> Tensor:
         """A query sees `reach` keys before its own, or for None all."""
-        span, earlier = self._span, self._received
+        span, earlier, (op, (q, k, v)) = self._span, self._received, inputs()
         if span.goes_on:
             start = span.boundaries[-2]
             own = (x.contiguous() if start == 0 else x[:, start:].clone() for x in (k, v))
@@ -96,9 +97,7 @@ class InTurn:
                 self.handed_on = [x[:, max(x.shape[1] - reach, 0) :].clone() for x in (keys, values)]
         k, v = joined([*earlier[0::2], k]), joined([*earlier[1::2], v])
         boundaries = span.cu_seqlens(), span.cu_seqlens(k.shape[1] - q.shape[1])
-        return _attend(
-            q, k, v, scale=scale, window=(reach, None), cu_seqlens_q=boundaries[0], cu_seqlens_k=boundaries[1]
-        )[0]
+        return _attend(op, q, k, v, cu_seqlens_q=boundaries[0], cu_seqlens_k=boundaries[1])[0]
 
 
 class Reached(Exception):
@@ -114,8 +113,9 @@ class Before:
     def recur(self, project: Project, mix: Mix) -> Tensor:
         raise Reached(mix, project())
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, reach: int | None) -> Tensor:
-        raise Reached(partial(_attend, scale=scale, window=(reach, None)), (q, k, v))
+    def attend(self, inputs: Attention, reach: int | None) -> Tensor:
+        op, tensors = inputs()
+        raise Reached(partial(_attend, op), tensors)
 
 
 class After:
@@ -127,7 +127,7 @@ class After:
     def recur(self, project: Project, mix: Mix) -> Tensor:
         return self._output
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, reach: int | None) -> Tensor:
+    def attend(self, inputs: Attention, reach: int | None) -> Tensor:
         return self._output
 
 
@@ -138,7 +138,5 @@ def joined(parts: Sequence[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(list(parts), 1)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> tuple[Tensor]:
-    output = varlen_attention(q.squeeze(0), k.squeeze(0), v.squeeze(0), causal=True, **options)
-    assert isinstance(output, Tensor)
-    return (output.unsqueeze(0),)
+def _attend(op: Callable[..., Tensor], *tensors: Tensor, **options: Any) -> tuple[Tensor]:
+    return (op(*(x.squeeze(0) for x in tensors), **options).unsqueeze(0),)

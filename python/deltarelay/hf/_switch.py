@@ -17,6 +17,7 @@ from ._families import FAMILIES, Family, family_of, is_a
 from ._forwards import is_outermost, replace_forward, restore_forward, wrap_forward
 from ._images import vision_forward, vision_models
 from ._language_model import language_model_forward
+from ._latent import is_latent, left_compact
 from ._layers import layer_forward
 from ._recurrence import recurrence_forward
 from ._releases import check_models, source_of
@@ -96,6 +97,7 @@ def disable(model: Model) -> Model:
         attributes.pop("_deltarelay_switch", None)
         if "_deltarelay_stock" in attributes:
             module.config = attributes.pop("_deltarelay_stock").layer.config
+            attributes.pop("expand_kv", None)
         restore_forward(module, unless_replaced=module in owners)  # Liger and accelerate put theirs there.
     return model
 
@@ -140,5 +142,7 @@ def _switch_attention(layer: Any) -> None:
     layer._deltarelay_stock = StockAttention(
         copy.copy(layer), source.ALL_ATTENTION_FUNCTIONS, source.eager_attention_forward
     )
+    if is_latent(layer):
+        layer.expand_kv = left_compact
     layer.config = copy.copy(layer.config)
     layer.config._attn_implementation = IMPLEMENTATION

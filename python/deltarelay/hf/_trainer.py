@@ -20,6 +20,7 @@ else:
     Trainer = object
 
 
+@cache
 def context_parallel(trainer: type) -> type:
     """A subclass of `transformers.Trainer`, `trl.SFTTrainer` or a subclass of those, which splits each batch's tokens.
 
@@ -30,11 +31,8 @@ def context_parallel(trainer: type) -> type:
     """
     if not (isinstance(trainer, type) and issubclass(trainer, importlib.import_module("transformers").Trainer)):
         raise TypeError(f"{OP}: trainer must be transformers.Trainer or a subclass of it, got {trainer!r}")
-    return trainer if issubclass(trainer, _ContextParallel) else _subclass(trainer)
-
-
-@cache
-def _subclass(trainer: type) -> type:
+    if issubclass(trainer, _ContextParallel):
+        return trainer
     return type(trainer.__name__, (_ContextParallel, trainer), {"__doc__": trainer.__doc__})
 
 

@@ -4,7 +4,9 @@
 #include <array>
 #include <bit>
 #include <numeric>
+#include <optional>
 
+#include "parallel/attention/expansion.h"
 #include "parallel/attention/shipment.h"
 
 namespace deltarelay::parallel {
@@ -52,25 +54,31 @@ AttentionBackwardParams params_of(AttentionBackwardParams params, const Attentio
   return params;
 }
 
-/// A round's keys and values on the worker, or their gradients.
-using Pair = std::array<TensorView, 2>;
+void set_keys(AttentionProblem& problem, const Pair& keys) {
+  problem.k = keys[0];
+  problem.v = keys[1];
+}
+
+void set_key_gradients(AttentionBackwardParams& params, const Pair& gradients) {
+  params.grad_k = gradients[0];
+  params.grad_v = gradients[1];
+}
 
 class AttentionExecutor {
  public:
-  AttentionExecutor(const ContextState& state, const AttentionProblem& problem, Launcher& launcher)
+  AttentionExecutor(const ContextState& state, const AttentionProblem& problem, const LatentKeys* latent,
+                    Launcher& launcher)
       : placement_(state.row()),
         plan_(state.attention(problem.window)),
         problem_(problem),
+        latent_(latent),
+        travelling_(latent == nullptr ? 2 : 1),
         launcher_(launcher),
         query_heads_(shares_of(problem.heads(), problem.heads(), state.ulysses_degree())),
         key_heads_(shares_of(problem.key_heads(), problem.heads(), state.ulysses_degree())) {}
 
   void run(const AttentionForwardParams& params) {
-    const Range in_place = plan_.in_place.queries;
-    if (in_place.size() > 0) {
-      launcher_.run(
-          AttentionForwardParams{problem_of(with_keys_in_place(), plan_.in_place), rows_of(params.result, in_place)});
-    }
+    run_in_place(params);
     if (plan_.rounds.empty()) return;
 
     Shipment first(placement_, launcher_.arena(), launcher_);
@@ -80,9 +88,9 @@ class AttentionExecutor {
     const AttentionResult sum = take_result(params.result, merges);
     const AttentionResult part = merges ? take_result(params.result, true) : AttentionResult{};
     bool is_first = true;
+    std::optional<Expansion> expansion = take_expansion(std::nullopt);
     Shipment last = run_rounds(first, {}, [&](const AttentionRound& round, const Pair& keys, const Pair& /*unused*/) {
-      working.k = keys[0];
-      working.v = keys[1];
+      set_keys(working, expansion ? expansion->expand(keys[0]) : keys);
       for (const AttentionLaunch& launch : round.forward) {
         const AttentionResult rows = rows_of(sum, launch.queries);
         const AttentionResult written = is_first ? rows : rows_of(part, launch.queries);
@@ -108,38 +116,64 @@ class AttentionExecutor {
     for (const auto each : kResults) working.result.*each = fetch_queries(first, params.result.*each);
     const bool accumulates = launch_count(&AttentionRound::backward) > 1;
     working.grad_q = launcher_.take_like(accumulates ? in_float32(working.problem.q) : working.problem.q);
-    const Pair sums{launcher_.take_like(in_float32(problem_.k)), launcher_.take_like(in_float32(problem_.v))};
-    for (const TensorView& sum : sums) launcher_.zero(sum);
+    const Pair held{problem_.k, problem_.v};
+    Pair sums;
+    for (int each = 0; each < travelling_; ++each) {
+      sums[each] = launcher_.take_like(in_float32(held[each]));
+      launcher_.zero(sums[each]);
+    }
+    const auto meets_keys_twice = [](const AttentionRound& round) { return round.backward.size() > 1; };
+    std::optional<Expansion> expansion =
+        take_expansion(std::ranges::any_of(plan_.rounds, meets_keys_twice) ? DType::float32 : problem_.q.dtype);
     Shipment last = run_rounds(first, sums, [&](const AttentionRound& round, const Pair& keys, const Pair& gradients) {
-      working.problem.k = keys[0];
-      working.problem.v = keys[1];
-      working.grad_k = gradients[0];
-      working.grad_v = gradients[1];
+      set_keys(working.problem, expansion ? expansion->expand(keys[0]) : keys);
+      set_key_gradients(working, expansion ? expansion->gradients() : gradients);
       working.accumulate_keys = false;
       for (const AttentionLaunch& launch : round.backward) {
         if (launch.queries.size() > 0) launcher_.run(params_of(working, launch));
         working.accumulate_queries = working.accumulate_keys = true;
       }
+      if (expansion) expansion->contract(gradients[0]);
     });
 
     last.to_holders(plan_.queries, query_heads_, params.grad_q, rounded(working.grad_q, params.grad_q.dtype));
     last.run();
     const Range split{plan_.in_place.queries.end, problem_.k.shape[0]};
     convert(rows_of(params.grad_k, split), rows_of(sums[0], split));
-    convert(rows_of(params.grad_v, split), rows_of(sums[1], split));
+    if (latent_ == nullptr) convert(rows_of(params.grad_v, split), rows_of(sums[1], split));
   }
 
  private:
-  [[nodiscard]] AttentionProblem with_keys_in_place() const {
+  /// Expands the keys into `expansion` if they are compact.
+  AttentionProblem with_keys_in_place(std::optional<Expansion>& expansion, std::optional<DType> gradients) {
     AttentionProblem problem = problem_;
-    for (TensorView* view : {&problem.k, &problem.v}) *view = rows_of(*view, plan_.in_place.queries);
+    const Range rows = plan_.in_place.queries;
+    if (latent_ == nullptr) {
+      set_keys(problem, {rows_of(problem.k, rows), rows_of(problem.v, rows)});
+      return problem;
+    }
+    const TensorView compact = launcher_.take_like(rows_of(problem.k, rows));
+    launcher_.copy(compact, rows_of(problem.k, rows));
+    expansion.emplace(*latent_, problem.q, rows.size(), Range{0, problem.heads()}, gradients, launcher_);
+    set_keys(problem, expansion->expand(compact));
     return problem;
   }
 
+  void run_in_place(const AttentionForwardParams& params) {
+    const Range rows = plan_.in_place.queries;
+    if (rows.size() == 0) return;
+    std::optional<Expansion> expansion;
+    const AttentionProblem problem = with_keys_in_place(expansion, std::nullopt);
+    launcher_.run(AttentionForwardParams{problem_of(problem, plan_.in_place), rows_of(params.result, rows)});
+  }
+
   void run_in_place(AttentionBackwardParams params) {
-    if (plan_.in_place.queries.size() == 0) return;
-    params.problem = with_keys_in_place();
-    for (TensorView* view : {&params.grad_k, &params.grad_v}) *view = rows_of(*view, plan_.in_place.queries);
+    const Range rows = plan_.in_place.queries;
+    if (rows.size() == 0) return;
+    std::optional<Expansion> expansion;
+    params.problem = with_keys_in_place(expansion, problem_.q.dtype);
+    const TensorView grad_k = rows_of(params.grad_k, rows);
+    set_key_gradients(params, expansion ? expansion->gradients() : Pair{grad_k, rows_of(params.grad_v, rows)});
     params = params_of(params, plan_.in_place);
     // Copies of rank 0's decodes have no gradient.
     while (!params.problem.segments.empty() &&
@@ -147,6 +181,19 @@ class AttentionExecutor {
       params.problem.segments = params.problem.segments.subspan(1);
     }
     launcher_.run(params);
+    if (!expansion) return;
+    const TensorView wide = launcher_.take_like(in_float32(grad_k));
+    expansion->contract(wide);
+    convert(grad_k, wide);
+  }
+
+  /// For the keys of any round, if they are compact.
+  std::optional<Expansion> take_expansion(std::optional<DType> gradients) {
+    if (latent_ == nullptr) return std::nullopt;
+    std::int64_t rows = 0;
+    for (const AttentionRound& round : plan_.rounds) rows = std::max(rows, round.keys.working_rows);
+    const Range heads = query_heads_[placement_.rank % query_heads_.size()].front();
+    return Expansion(*latent_, problem_.q, rows, heads, gradients, launcher_);
   }
 
   [[nodiscard]] std::size_t launch_count(std::vector<AttentionLaunch> AttentionRound::*pass) const {
@@ -192,25 +239,29 @@ class AttentionExecutor {
       for (std::size_t index = parity; index < rounds.size(); index += 2) {
         widest.working_rows = std::max(widest.working_rows, rounds[index].keys.working_rows);
       }
-      for (std::size_t each = 0; each < 2; ++each) {
+      for (int each = 0; each < travelling_; ++each) {
         slots[parity].keys[each] = Shipment::take_working(widest, key_heads_, held[each], launcher_.arena());
         if (is_backward) slots[parity].gradients[each] = launcher_.take_like(in_float32(slots[parity].keys[each]));
       }
     }
     const auto in_round = [&](std::size_t index, Pair Slot::*tensors) {
       Pair pair = slots[index % 2].*tensors;
-      for (TensorView& view : pair) view = view.slice(0, 0, rounds[index].keys.working_rows);
+      for (int each = 0; each < travelling_; ++each)
+        pair[each] = pair[each].slice(0, 0, rounds[index].keys.working_rows);
       return pair;
     };
     const auto fetch = [&](Shipment& shipment, std::size_t index) {
       const Pair keys = in_round(index, &Slot::keys);
-      for (const int each : {0, 1}) shipment.to_workers(rounds[index].keys, key_heads_, held[each], keys[each]);
+      for (int each = 0; each < travelling_; ++each) {
+        shipment.to_workers(rounds[index].keys, key_heads_, held[each], keys[each]);
+      }
     };
     const auto give_back = [&](Shipment& shipment, std::size_t index) {
       if (!is_backward) return;
       const Pair gradients = in_round(index, &Slot::gradients);
-      for (const int each : {0, 1})
+      for (int each = 0; each < travelling_; ++each) {
         shipment.to_holders(rounds[index].keys, key_heads_, sums[each], gradients[each], true);
+      }
     };
     const auto beside = [&](std::size_t index, Arena& staging) {
       Shipment shipment(placement_, staging, launcher_);
@@ -256,15 +307,20 @@ class AttentionExecutor {
     if (source.dtype == destination.dtype) return launcher_.copy(destination, source);
     if (!one_.present()) one_ = launcher_.upload(std::array{std::bit_cast<std::int64_t>(std::array{1.0F, 1.0F})});
     TensorView ones = in_float32(source.select(2, 0));
-    const AttentionResult result{destination, launcher_.take_like(ones), launcher_.take_like(ones)};
+    AttentionResult result{destination, launcher_.take_like(ones), launcher_.take_like(ones)};
     ones.data = one_.data;
     ones.strides = {};
-    launcher_.run(AttentionMerge{{source, ones, ones}, {source, ones, ones}, result});
+    for_each_column_block(source, [&](const auto& columns) {
+      result.output = columns(destination);
+      launcher_.run(AttentionMerge{{columns(source), ones, ones}, {columns(source), ones, ones}, result});
+    });
   }
 
   const Placement& placement_;
   const AttentionPlan& plan_;
   const AttentionProblem& problem_;
+  const LatentKeys* latent_;
+  int travelling_;  ///< The tensors of a `Pair` that there are: compact keys are one.
   Launcher& launcher_;
   HeadShares query_heads_;
   HeadShares key_heads_;
@@ -273,12 +329,14 @@ class AttentionExecutor {
 
 }  // namespace
 
-void execute(const ContextState& state, const AttentionForwardParams& params, Launcher& launcher) {
-  AttentionExecutor(state, params.problem, launcher).run(params);
+void execute(const ContextState& state, const AttentionForwardParams& params, const LatentKeys* latent,
+             Launcher& launcher) {
+  AttentionExecutor(state, params.problem, latent, launcher).run(params);
 }
 
-void execute(const ContextState& state, const AttentionBackwardParams& params, Launcher& launcher) {
-  AttentionExecutor(state, params.problem, launcher).run(params);
+void execute(const ContextState& state, const AttentionBackwardParams& params, const LatentKeys* latent,
+             Launcher& launcher) {
+  AttentionExecutor(state, params.problem, latent, launcher).run(params);
 }
 
 }  // namespace deltarelay::parallel

@@ -7,7 +7,10 @@
 
 namespace deltarelay::parallel {
 
-void execute(const ContextState& state, const AttentionForwardParams& params, Launcher& launcher);
-void execute(const ContextState& state, const AttentionBackwardParams& params, Launcher& launcher);
+/// With `latent`, k and `grad_k` are its tensors as [T, 1, C], and there is no v.
+void execute(const ContextState& state, const AttentionForwardParams& params, const LatentKeys* latent,
+             Launcher& launcher);
+void execute(const ContextState& state, const AttentionBackwardParams& params, const LatentKeys* latent,
+             Launcher& launcher);
 
 }  // namespace deltarelay::parallel

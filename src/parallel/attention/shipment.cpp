@@ -112,7 +112,8 @@ void Shipment::deliver(const Delivery& delivery) const {
       };
       const TensorView to = part(destination.tensor, to_rows, to_heads);
       const TensorView from = part(source.tensor, from_rows, from_heads);
-      delivery.add ? add_to(to, from, launcher_) : launcher_.copy(to, from);
+      if (!delivery.add) return launcher_.copy(to, from);
+      for_each_column_block(to, [&](const auto& columns) { add_to(columns(to), columns(from), launcher_); });
     });
   });
 }

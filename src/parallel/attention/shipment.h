@@ -1,6 +1,7 @@
 // Moves rows of attention's tensors along routes, between holders and workers.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <span>
@@ -14,6 +15,16 @@ namespace deltarelay::parallel {
 
 /// For each member of a group, the runs of a tensor's heads that it works on. Members may share key heads.
 using HeadShares = std::vector<std::vector<Range>>;
+
+/// Compact keys are wider than a kernel's head. `visit` gets a function that cuts a tensor like `model` to a width that
+/// fits.
+template <class Visit>
+void for_each_column_block(const TensorView& model, const Visit& visit) {
+  for (std::int64_t begin = 0; begin < model.shape[2]; begin += kMaxAttentionDim) {
+    const std::int64_t end = std::min(begin + kMaxAttentionDim, model.shape[2]);
+    visit([=](const TensorView& view) { return view.slice(2, begin, end); });
+  }
+}
 
 /// One exchange, with the copies before and after it. Describing it runs nothing. All tensors are [rows, heads, ...].
 class Shipment {

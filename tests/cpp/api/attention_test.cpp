@@ -99,6 +99,43 @@ std::size_t largest_workspace(int ranks, const char* method) {
   return largest;
 }
 
+/// The key is 0 and the value twice the latent, so the output is the mean of the values that a query sees.
+TEST(AttentionApi, LatentKeysAreExpandedByTheCaller) {
+  Memory memory;
+  const auto at = [](const TensorView& view, int row) -> float& { return static_cast<float*>(view.data)[row]; };
+  LatentKeys keys{.latent = memory.tensor({2, 1}, {3, 1}), .value_size = 1};
+  keys.expand = [&](const LatentRows& rows) {
+    for (const int row : {0, 1}) {
+      at(rows.k, row) = 0;
+      at(rows.v, row) = 2 * at(rows.latent, row);
+    }
+  };
+  AttentionForward forward{.inputs = {.q = memory.tensor({2, 1, 1}, {1}), .options = {.causal = true}, .latent = &keys},
+                           .result = {memory.tensor({2, 1, 1}), memory.tensor({2, 1}), memory.tensor({2, 1})}};
+  EXPECT_THROW(memory.run_with_workspace(forward), ValueError);  // It has no context.
+
+  std::array<std::int64_t, 2> boundaries{0, 2};
+  const Context context(TensorView::contiguous(boundaries.data(), DType::int64, {}, {2}), std::make_shared<Echo>(0, 1),
+                        {});
+  forward.inputs.context = &context;
+  memory.run_with_workspace(forward);
+  EXPECT_FLOAT_EQ(at(forward.result.output, 0), 6);
+  EXPECT_FLOAT_EQ(at(forward.result.output, 1), 4);
+
+  const AttentionBackward backward{.inputs = forward.inputs,
+                                   .result = forward.result,
+                                   .grad_output = memory.tensor({2, 1, 1}, {1}),
+                                   .grad_q = memory.tensor({2, 1, 1}),
+                                   .grad_latent = memory.tensor({2, 1})};
+  EXPECT_THROW(memory.run_with_workspace(backward), ValueError);  // It cannot contract.
+  keys.contract = [&](const LatentRows& rows) {
+    for (const int row : {0, 1}) at(rows.grad_latent, row) = 2 * at(rows.grad_v, row);
+  };
+  memory.run_with_workspace(backward);
+  EXPECT_FLOAT_EQ(at(backward.grad_latent, 0), 3);
+  EXPECT_FLOAT_EQ(at(backward.grad_latent, 1), 1);
+}
+
 TEST(AttentionApi, TheWorkspaceOfARingDoesNotGrowWithTheRanks) {
   EXPECT_LE(largest_workspace(64, "ring"), largest_workspace(8, "ring"));
   EXPECT_GT(largest_workspace(64, "allgather"), 4 * largest_workspace(8, "allgather"));

@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from deltarelay import hf
+from deltarelay import _native, hf
 from hf_models import (
     FAMILIES,
     HYBRID,
@@ -48,6 +48,18 @@ def check_split(threads, family, ranks, batch, prepare=lambda model: model, **op
 def test_a_split_row_equals_each_document_alone(threads, family, ranks):
     batch = packed(make_documents(LENGTHS))
     check_split(threads, family, ranks, batch | {"labels": batch["input_ids"]})
+
+
+@pytest.mark.parametrize("has_hook", [False, True])
+def test_latent_keys_travel_compact_unless_their_expansion_may_do_more(threads, has_hook):
+    def prepare(model):
+        if has_hook:
+            model.model.layers[1].self_attn.kv_b_proj.register_forward_hook(lambda *_: None)
+        return model
+
+    with mock.patch.object(_native, "latent_attention_forward", wraps=_native.latent_attention_forward) as compact:
+        check_split(threads, "KimiLinear", 2, packed(make_documents(LENGTHS)), prepare)
+    assert compact.call_count == (0 if has_hook else 2)
 
 
 def test_zigzag_with_boundaries_and_activation_checkpointing(threads):
