@@ -11,6 +11,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from deltarelay import hf
+
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
@@ -33,17 +35,23 @@ FROM_ROOT = re.compile(rf"(?<![\w./-])(?:{'|'.join(map(re.escape, FOLDERS))})/[\
 PARTIAL = re.compile(r"`<?(\w[\w./*-]*(?:/|\.(?:h|cpp|cuh|cu|pyi?|cmake|sh|toml)))>?`")
 
 
+def frameworks_of(code):
+    return set(re.findall(r"^(?:from|import) (transformers|trl|fla|megatron)\b", code, re.MULTILINE))
+
+
 def blocks(language):
     return [
-        pytest.param(code, id=f"{page.stem}-{index}", marks=[pytest.mark.framework] if "transformers" in code else [])
+        pytest.param(code, id=f"{page.stem}-{index}", marks=[pytest.mark.framework] if frameworks_of(code) else [])
         for page in PAGES
         for index, (name, code) in enumerate(FENCE.findall(page.read_text()))
         if name == language
     ]
 
 
-def run_as_rank(code, rank, port):
+def run_as_rank(code, rank, port, folder):
     """With the variables that torchrun sets."""
+    os.chdir(folder)
+    os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(RANKS), OMP_NUM_THREADS="1")
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(RANKS), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     os.environ.update(TORCHELASTIC_USE_AGENT_STORE="True", GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
@@ -51,12 +59,12 @@ def run_as_rank(code, rank, port):
     dist.barrier()
 
 
-def run_on_ranks(code):
+def run_on_ranks(code, folder):
     # The ranks are forks of one process that has imported PyTorch and done nothing else.
     processes = multiprocessing.get_context("forkserver")
     processes.set_forkserver_preload(["deltarelay", "pytest"])
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    ranks = [processes.Process(target=run_as_rank, args=(code, rank, store.port)) for rank in range(RANKS)]
+    ranks = [processes.Process(target=run_as_rank, args=(code, rank, store.port, folder)) for rank in range(RANKS)]
     for rank in ranks:
         rank.start()
     for rank in ranks:
@@ -66,11 +74,12 @@ def run_on_ranks(code):
 
 
 @pytest.mark.parametrize("code", blocks("python"))
-def test_python_blocks_run(code, capfd):
-    if "transformers" in code:
-        pytest.importorskip("transformers", "5.17")
-    if "init_process_group" in code:
-        assert run_on_ranks(code) == [0] * RANKS, capfd.readouterr().err
+def test_python_blocks_run(code, capfd, tmp_path, monkeypatch):
+    monkeypatch.setattr(hf._families, "FAMILIES", list(hf._families.FAMILIES))
+    for name in frameworks_of(code):
+        pytest.importorskip(name)
+    if "init_process_group" in code or "cp_size" in code:
+        assert run_on_ranks(code, tmp_path) == [0] * RANKS, capfd.readouterr().err
     else:
         exec(code, {})
 
