@@ -71,6 +71,10 @@ add_library(deltarelay SHARED
   src/comm/communicator.cpp
   src/comm/thread_communicator.cpp
   src/parallel/forecast.cpp
+  src/parallel/forecast_attention.cpp
+  src/parallel/forecast_families.cpp
+  src/parallel/forecast_model.cpp
+  src/parallel/forecast_step.cpp
   src/ops/attention.cpp
   src/ops/chunk_transitions.cpp
   src/ops/comparison.cpp

@@ -1,16 +1,20 @@
 #include "parallel/forecast.h"
 
 #include <nanobind/stl/array.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "parallel/forecast_attention.h"
+#include "parallel/forecast_step.h"
 
 namespace deltarelay::python {
 
 void bind_forecast(nanobind::module_& module) {
   using namespace parallel;
+  using nanobind::arg;
   using nanobind::class_;
   class_<Wire>(module, "Wire")
       .def_rw("latency_seconds", &Wire::latency_seconds)
@@ -48,7 +52,17 @@ void bind_forecast(nanobind::module_& module) {
       .def_ro("rounds", &AttentionForecast::rounds)
       .def_ro("forward_bytes", &AttentionForecast::forward_bytes)
       .def_ro("backward_bytes", &AttentionForecast::backward_bytes)
-      .def_ro("key_bytes", &AttentionForecast::key_bytes);
+      .def_ro("key_bytes", &AttentionForecast::key_bytes)
+      .def_ro("forward_seconds", &AttentionForecast::forward_seconds)
+      .def_ro("backward_seconds", &AttentionForecast::backward_seconds)
+      .def_ro("waiting_seconds", &AttentionForecast::waiting_seconds);
+  class_<StepPart>(module, "StepPart").def_ro("name", &StepPart::name).def_ro("seconds", &StepPart::seconds);
+  class_<StepForecast>(module, "StepForecast")
+      .def_ro("parts", &StepForecast::parts)
+      .def_ro("seconds", &StepForecast::seconds)
+      .def_ro("slowest", &StepForecast::slowest)
+      .def_ro("parameters", &StepForecast::parameters)
+      .def_ro("product_flop", &StepForecast::product_flop);
   module.def("forecast", [](const std::vector<std::int64_t>& boundaries, int ranks, const std::string& layout,
                             const std::string& method, int group_size, int degree, const Costs& costs) {
     return forecast(boundaries, ranks,
@@ -56,13 +70,25 @@ void bind_forecast(nanobind::module_& module) {
                     costs);
   });
   // `sizes` is H, HK, D and DV. The mask is causal, and with `window` a query sees so many earlier keys.
-  module.def("attention_forecast", [](const std::vector<std::int64_t>& boundaries, int ranks, const std::string& layout,
-                                      const std::string& method, int degree, std::array<int, 4> sizes,
-                                      std::optional<int> window) {
-    const AttentionWindow band{.lowest = window ? -std::int64_t{*window} : -kUnbounded, .highest = 0};
-    return forecast(boundaries, ranks, {.layout = layout, .ulysses_degree = degree, .attention_method = method},
-                    AttentionLayer{sizes[0], sizes[1], sizes[2], sizes[3], band});
-  });
+  // `latent` is the size of a latent, and of the part of a key that all heads share.
+  module.def(
+      "attention_forecast",
+      [](const std::vector<std::int64_t>& boundaries, int ranks, const std::string& layout, const std::string& method,
+         int degree, std::array<int, 4> sizes, std::optional<int> window, const Costs& costs,
+         std::optional<std::array<int, 2>> latent) {
+        AttentionLayer layer{sizes[0], sizes[1], sizes[2], sizes[3], causal_window(window)};
+        if (latent) layer.latent = {(*latent)[0], (*latent)[1]};
+        return forecast(boundaries, ranks, {.layout = layout, .ulysses_degree = degree, .attention_method = method},
+                        layer, costs);
+      },
+      arg("boundaries"), arg("ranks"), arg("layout"), arg("method"), arg("degree"), arg("sizes"), arg("window").none(),
+      arg("costs") = Costs{}, arg("latent") = nanobind::none());
+  module.def("step_forecast",
+             [](const std::vector<std::int64_t>& boundaries, int ranks, const std::string& layout, int degree,
+                const Settings& settings, const std::string& checkpointing, bool frozen, const Costs& costs) {
+               return forecast(boundaries, ranks, {.layout = layout, .ulysses_degree = degree}, model_of(settings),
+                               {checkpointing, frozen}, costs);
+             });
 }
 
 }  // namespace deltarelay::python

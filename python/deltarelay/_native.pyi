@@ -84,6 +84,20 @@ class AttentionForecast:
     forward_bytes: int
     backward_bytes: int
     key_bytes: int
+    forward_seconds: float
+    backward_seconds: float
+    waiting_seconds: float
+
+class StepPart:
+    name: str
+    seconds: float
+
+class StepForecast:
+    parts: list[StepPart]
+    seconds: float
+    slowest: StepPart
+    parameters: float
+    product_flop: float
 
 def attention_forecast(
     boundaries: Sequence[int],
@@ -93,7 +107,19 @@ def attention_forecast(
     degree: int,
     sizes: Sequence[int],
     window: int | None,
+    costs: Costs = ...,
+    latent: Sequence[int] | None = None,
 ) -> AttentionForecast: ...
+def step_forecast(
+    boundaries: Sequence[int],
+    ranks: int,
+    layout: str,
+    degree: int,
+    settings: dict[str, str],
+    checkpointing: str,
+    frozen: bool,
+    costs: Costs,
+) -> StepForecast: ...
 def forecast(
     boundaries: Sequence[int], ranks: int, layout: str, method: str, group_size: int, degree: int, costs: Costs
 ) -> Forecast: ...

@@ -1,13 +1,12 @@
 #include "parallel/forecast.h"
 
 #include <algorithm>
-#include <array>
 #include <deque>
 #include <map>
-#include <numeric>
 #include <utility>
 
-#include "parallel/options.h"
+#include "parallel/forecast_checks.h"
+#include "parallel/forecast_rates.h"
 
 namespace deltarelay::parallel {
 namespace {
@@ -135,20 +134,6 @@ class Simulation {
   PassForecast result_;
 };
 
-constexpr std::int64_t kTokenBytes = 2;
-
-Layout layout_of(const Checker& check, std::vector<std::int64_t>& boundaries, int ranks,
-                 const ContextOptions& options) {
-  check.ranks(ranks);
-  const TensorView cu_seqlens = TensorView::contiguous(boundaries.data(), DType::int64, {}, {std::ssize(boundaries)});
-  return checked_layout(check, options, check.boundaries({"cu_seqlens", cu_seqlens}), ranks);
-}
-
-void check_heads(const Checker& check, int heads, const char* name, int divisor) {
-  if (divisor < 1 || heads < 1 || heads % divisor != 0)
-    check.fail(name, " must divide the ", heads, " heads, got ", divisor);
-}
-
 /// Turns one member's pass across the groups into that of all ranks. It trades q, k, v and the output, or their
 /// gradients, in three exchanges.
 PassForecast with_trades(PassForecast pass, const Layout& layout, int degree, const Costs& costs) {
@@ -164,24 +149,11 @@ PassForecast with_trades(PassForecast pass, const Layout& layout, int degree, co
   return pass;
 }
 
-std::int64_t area_of(const AttentionLaunch& launch) {
-  std::int64_t area = 0;
-  for (const AttentionSegment& segment : launch.segments) area += parallel::area_of(segment);
-  return area;
-}
-
-std::int64_t received_rows(const Route& route, int rank) {
-  std::int64_t rows = 0;
-  for (const Parcel& parcel : route.working) rows += parcel.peer == rank ? 0 : total_size(parcel.rows);
-  return rows;
-}
-
 }  // namespace
 
 Forecast forecast(std::vector<std::int64_t> boundaries, int ranks, const ContextOptions& options, const Costs& costs) {
   const Checker check("plan");
-  if (costs.ranks_per_node < 1) check.fail("ranks_per_node must be at least 1, got ", costs.ranks_per_node);
-  const Layout whole = layout_of(check, boundaries, ranks, options);
+  const Layout whole = layout_of(check, boundaries, ranks, options, costs);
   const Strategy strategy = checked_strategy(check, options, ranks);
   const int degree = strategy.ulysses_degree;
   check_heads(check, costs.value_heads, "ulysses_degree", degree);
@@ -200,56 +172,6 @@ Forecast forecast(std::vector<std::int64_t> boundaries, int ranks, const Context
   }
   return {name_of(method), method == automatic, with_trades(forward.run(), whole, degree, costs),
           with_trades(backward.run(), whole, degree, costs)};
-}
-
-AttentionForecast forecast(std::vector<std::int64_t> boundaries, int ranks, const ContextOptions& options,
-                           const AttentionLayer& layer) {
-  const Checker check("plan");
-  const Layout layout = layout_of(check, boundaries, ranks, options);
-  const Strategy strategy = checked_strategy(check, options, ranks);
-  const int degree = strategy.ulysses_degree;
-  check_heads(check, layer.heads, "ulysses_degree", degree);
-  check_heads(check, layer.heads, "the key heads", layer.key_heads);
-  const AttentionPlanner planner(layout, degree, strategy.attention_method, layer.window);
-  const AttentionMethod automatic = AttentionPlanner(layout, degree, {}, layer.window).method();
-  AttentionForecast result{.method = name_of(planner.method()), .is_automatic = planner.method() == automatic};
-
-  const PackedBand band(layout, layer.window);
-  std::vector<std::int64_t> group_areas(ranks / degree);
-  std::vector<std::int64_t> busiest(ranks);  // By round, like the next.
-  std::vector<std::int64_t> key_rows(ranks);
-  std::int64_t query_rows = 0;
-  std::int64_t working_keys = 0;
-  for (int rank = 0; rank < ranks; ++rank) {
-    const AttentionPlan plan = planner.plan(rank);
-    group_areas[rank / degree] += band.area(TokenSet(layout.shards[rank].ranges));
-    query_rows += received_rows(plan.queries, rank);
-    std::int64_t& area = result.areas.emplace_back(area_of(plan.in_place));
-    busiest[0] = std::max(busiest[0], area);
-    std::array<std::int64_t, 2> slots{};
-    for (std::size_t round = 0; round < plan.rounds.size(); ++round) {
-      const std::int64_t before = area;
-      for (const AttentionLaunch& launch : plan.rounds[round].forward) area += area_of(launch);
-      busiest[round] = std::max(busiest[round], area - before);
-      key_rows[round] += received_rows(plan.rounds[round].keys, rank);
-      slots[round % 2] = std::max(slots[round % 2], plan.rounds[round].keys.working_rows);
-    }
-    working_keys = std::max(working_keys, slots[0] + slots[1]);
-  }
-  for (int rank = 0; rank < ranks; ++rank) result.held_areas.push_back(group_areas[rank / degree]);
-  result.area_in_step = std::reduce(busiest.begin(), busiest.end());
-  result.rounds = ranks - static_cast<int>(std::ranges::count(key_rows, 0));
-
-  // A query moves with its output and statistics. A backward adds gradients: of the keys in float32.
-  constexpr std::int64_t kFloatBytes = sizeof(float);
-  const std::int64_t width = layer.key_dim + layer.value_dim;
-  const int heads = layer.heads / degree;
-  const std::int64_t key_width = width * (heads / std::gcd(heads, layer.heads / layer.key_heads));
-  const std::int64_t keys = std::reduce(key_rows.begin(), key_rows.end()) * key_width;
-  result.forward_bytes = query_rows * heads * (width * kTokenBytes + 2 * kFloatBytes) + keys * kTokenBytes;
-  result.backward_bytes = result.forward_bytes + query_rows * heads * width * kTokenBytes + keys * kFloatBytes;
-  result.key_bytes = working_keys * key_width * kTokenBytes;
-  return result;
 }
 
 }  // namespace deltarelay::parallel

@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "deltarelay/context.h"
-#include "interface/attention_kernels.h"
 #include "plan/delta_rule/costs.h"
 
 namespace deltarelay::parallel {
@@ -38,30 +37,5 @@ struct Forecast {
 
 DELTARELAY_API Forecast forecast(std::vector<std::int64_t> boundaries, int ranks, const ContextOptions& options,
                                  const Costs& costs);
-
-/// A layer of softmax attention, in a 16-bit type.
-struct AttentionLayer {
-  int heads = 0;
-  int key_heads = 0;
-  int key_dim = 0;
-  int value_dim = 0;
-  AttentionWindow window;
-};
-
-/// Areas are the pairs that the mask shows, for one head.
-struct AttentionForecast {
-  std::string method;
-  bool is_automatic = false;
-  std::vector<std::int64_t> held_areas;  ///< By rank: of its group's own queries.
-  std::vector<std::int64_t> areas;       ///< By rank: of what its plan computes.
-  std::int64_t area_in_step = 0;         ///< The sum of each round's largest.
-  int rounds = 0;                        ///< Those in which any rank receives keys.
-  std::int64_t forward_bytes = 0;        ///< Received, by all ranks together.
-  std::int64_t backward_bytes = 0;
-  std::int64_t key_bytes = 0;  ///< The keys and values that a forward works on at once, on the rank with the most.
-};
-
-DELTARELAY_API AttentionForecast forecast(std::vector<std::int64_t> boundaries, int ranks,
-                                          const ContextOptions& options, const AttentionLayer& layer);
 
 }  // namespace deltarelay::parallel

@@ -33,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands.add_parser("info", help="show the back ends, the instruction set and the devices").set_defaults(run=_info)
     for name, command, summary in (
         ("bench", bench, "time the ops beside the installed peers and the floor"),
-        ("plan", plan, "predict what each state method costs on a cluster"),
+        ("plan", plan, "predict what state passing, attention or a model's step costs on a cluster"),
         ("verify", verify, "under torchrun: compare every way to split with one rank"),
     ):
         command_parser = commands.add_parser(name, help=summary, allow_abbrev=False)

@@ -33,10 +33,13 @@ double Costs::compose_seconds(Extent result) const {
 }
 
 double Costs::all_gather_seconds(int ranks, Extent contribution) const {
+  return all_gather_seconds(ranks, static_cast<double>(bytes(contribution)));
+}
+
+double Costs::all_gather_seconds(int ranks, double part_bytes) const {
   // The ranks of a node share the work of bringing in the other nodes' parts, and pass them on inside it.
-  const double part = bytes(contribution);
-  const double inside = part * (ranks - 1) / inside_node.bytes_per_second;
-  const double between = part * (ranks - ranks_per_node) / ranks_per_node / between_nodes.bytes_per_second;
+  const double inside = part_bytes * (ranks - 1) / inside_node.bytes_per_second;
+  const double between = part_bytes * (ranks - ranks_per_node) / ranks_per_node / between_nodes.bytes_per_second;
   return rounds_to_reach(ranks) * wire(0, ranks - 1).latency_seconds + std::max(inside, between);
 }
 

@@ -34,6 +34,7 @@ struct Costs {
   /// A transition times a state, or times a transition.
   [[nodiscard]] double compose_seconds(Extent result) const;
   [[nodiscard]] double all_gather_seconds(int ranks, Extent contribution) const;
+  [[nodiscard]] double all_gather_seconds(int ranks, double part_bytes) const;
 };
 
 /// Estimates each method from the layout's longest chain and busiest rank, since every rank must reach the same answer
