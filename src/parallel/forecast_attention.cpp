@@ -86,7 +86,8 @@ struct HeadShare {
   std::int64_t heads;
   std::int64_t key_heads = heads / std::gcd(heads, layer.heads / layer.key_heads);
   std::int64_t expanded_width = key_heads * (layer.key_dim + layer.value_dim);
-  std::int64_t key_width = layer.latent ? layer.latent->rank + layer.latent->shared_dim : expanded_width;  ///< As sent.
+  std::int64_t key_width =
+      layer.latent ? std::int64_t{layer.latent->rank} + layer.latent->shared_dim : expanded_width;  ///< As sent.
   std::int64_t query_bytes = heads * layer.key_dim * kTokenBytes;
   std::int64_t output_bytes = heads * layer.value_dim * kTokenBytes;
   std::int64_t result_bytes = output_bytes + heads * 2 * kFloatBytes;  ///< With the statistics.

@@ -38,7 +38,12 @@ int count_full_by_rule(const SettingsReader& settings, ModelFamily family, int l
       const std::string full = "linear_attn_config.full_attn_layers";
       const std::string recurrent = "linear_attn_config.kda_layers";
       if (!settings.has(full) || !settings.has(recurrent)) return (layers - 1) / 4;
-      return layers - static_cast<int>(layer_numbers(settings, recurrent, 1, layers).size());
+      std::set<int> numbers = layer_numbers(settings, recurrent, 1, layers);
+      const int recurrent_layers = static_cast<int>(numbers.size());
+      numbers.merge(layer_numbers(settings, full, 1, layers));
+      if (std::ssize(numbers) != layers)
+        settings.fail("num_hidden_layers", "be the ", numbers.size(), " layers of linear_attn_config");
+      return layers - recurrent_layers;
     }
     default:
       return layers / settings.integer_or("full_attention_interval", 4);

@@ -83,6 +83,7 @@ class ModelReader {
     const bool is_gated = family_ != ModelFamily::olmo_hybrid && family_ != ModelFamily::lara_mini;
     model_.before_attention.add(model_.hidden, ((is_gated ? 2 : 1) * count + 2 * layers.layer.key_heads) * dim,
                                 layers.count);
+    if (is_gated) model_.gated_query_weights += 2.0 * count * dim * model_.hidden * layers.count;
     model_.others.add(count * dim, model_.hidden, layers.count);
   }
 

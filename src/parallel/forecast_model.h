@@ -51,6 +51,7 @@ struct HybridModel {
   Matrices latent_expansions;
   Matrices closing;  ///< The last of each dense MLP. A checkpoint's second run stops before it.
   Matrices others;
+  double gated_query_weights = 0;  ///< Those of `before_attention` that also make the gate of its output.
 };
 
 DELTARELAY_API HybridModel model_of(const Settings& settings);

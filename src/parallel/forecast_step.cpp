@@ -15,7 +15,8 @@ struct Repeats {
   int before_mixers = 0;
   int before_attention = 0;
   int attention = 0;
-  int recurrence = 0;  ///< Within the mixer's own backward.
+  int recurrence = 0;      ///< Within the mixer's own backward.
+  int gate_gradients = 0;  ///< Backwards: of a query's projection, for the gate that it also makes.
 };
 
 Repeats repeats_of(const Checker& check, const std::string& checkpointing, bool is_split) {
@@ -26,7 +27,7 @@ Repeats repeats_of(const Checker& check, const std::string& checkpointing, bool 
     check.fail("checkpointing must be 'low_memory', 'layers' or 'none', got '", checkpointing, "'");
   if (!is_split) return {.layers = 1, .before_mixers = 1, .before_attention = 1};
   // The slices have checkpoints within the layer's. An attention layer's slices also project again after they have met.
-  return {.layers = 1, .before_mixers = 2, .before_attention = 4, .recurrence = 1};
+  return {.layers = 1, .before_mixers = 2, .before_attention = 4, .recurrence = 1, .gate_gradients = 1};
 }
 
 /// The matrices that one token meets, in one forward and in the repeated ones.
@@ -132,13 +133,14 @@ StepForecast forecast(std::vector<std::int64_t> boundaries, int ranks, const Con
   const TokenWork work = token_work(model, repeats, ranks > 1);
   const double products = step.is_frozen ? 2 : 3;  // The forward's, and one for each gradient.
   const double layer_flop = 2 * tokens * products * work.weights;
-  const double repeated_flop = 2 * tokens * work.repeated_weights;
+  const double repeated_flop =
+      2 * tokens * (work.repeated_weights + repeats.gate_gradients * (products - 1) * model.gated_query_weights);
   const double head_flop = 2 * tokens * products * model.hidden * model.vocabulary;
   const double loss = 3 * tokens * model.vocabulary * kTokenBytes / rates::kBytesPerSecond;
   const PassSeconds elementwise = rates::kElementwisePerOutput * tokens;
   const double recomputation = repeated_flop / rates::kFlopPerSecond + elementwise.forward * work.repeated_outputs +
                                repeats.layers * (mixers.forward + states.forward) +
-                               repeats.recurrence * recurrences.forward +
+                               repeats.recurrence * (recurrences.forward + states.forward) +
                                repeats.attention * (full.forward + sliding.forward);
 
   StepForecast result{.parameters = parameters_of(model), .product_flop = layer_flop + repeated_flop + head_flop};

@@ -128,9 +128,12 @@ def _attention_rows(
 
 
 def _step_text(arguments: argparse.Namespace, boundaries: list[int], costs: _native.Costs) -> str:
-    model = read_settings(arguments.model), arguments.checkpointing or "low_memory", arguments.frozen
-    split = arguments.layout, arguments.ulysses_degree
-    steps = [_native.step_forecast(boundaries, ranks, *split, *model, costs) for ranks in arguments.ranks]
+    settings, checkpointing = read_settings(arguments.model), arguments.checkpointing or "low_memory"
+    layout, degree = arguments.layout, arguments.ulysses_degree
+    steps = [
+        _native.step_forecast(boundaries, ranks, layout, degree, settings, checkpointing, arguments.frozen, costs)
+        for ranks in arguments.ranks
+    ]
     rows = [["ranks", *map(str, arguments.ranks)]]
     for parts in zip(*(step.parts for step in steps), strict=True):
         if any(part.seconds for part in parts):
