@@ -57,11 +57,13 @@ struct AttentionLoads {
   std::vector<Fetch> queries;
   std::vector<Round> rounds;
   std::int64_t working_keys = 0;  ///< The most that a rank has at once.
+  bool starts_locally = false;
 
   AttentionLoads(const AttentionPlanner& planner, int ranks) : rounds(1, {.by_rank = std::vector<RoundLoad>(ranks)}) {
     for (int rank = 0; rank < ranks; ++rank) {
       const AttentionPlan plan = planner.plan(rank);
       add_fetches(queries, plan.queries, rank);
+      starts_locally = starts_locally || plan.starts_locally;
       rounds[0].by_rank[rank].add(plan.in_place, false);
       rounds[0].by_rank[rank].keys = plan.in_place.queries.size();
       bool is_merged = false;
@@ -127,7 +129,7 @@ RankClocks played(const AttentionLoads& loads, const HeadShare& share, bool back
 
   fetch(loads.queries, share.bytes_to_worker(backward));
   fetch(rounds[0].keys, share.key_width * kTokenBytes);
-  clocks.exchange();
+  if (!loads.starts_locally) clocks.exchange();
   for (std::size_t index = 0; index < rounds.size(); ++index) {
     if (index + 1 < rounds.size()) fetch(rounds[index + 1].keys, share.key_width * kTokenBytes);
     if (backward && index > 0) give_back(rounds[index - 1].keys, share.key_width * kFloatBytes);

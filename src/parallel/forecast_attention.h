@@ -13,7 +13,7 @@
 namespace deltarelay::parallel {
 
 /// Keys that travel in a compact form. The rank that uses them expands them by a matrix, once in each pass.
-struct LatentKeys {
+struct LatentSizes {
   int rank = 0;
   int shared_dim = 0;      ///< The part of a key that is the same in all heads, and travels beside the latent.
   bool is_frozen = false;  ///< Whether the matrix needs no gradient.
@@ -26,7 +26,7 @@ struct AttentionLayer {
   int key_dim = 0;
   int value_dim = 0;
   AttentionWindow window;
-  std::optional<LatentKeys> latent;
+  std::optional<LatentSizes> latent;
 };
 
 inline AttentionWindow causal_window(std::optional<int> earlier_keys) {

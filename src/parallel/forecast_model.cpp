@@ -90,8 +90,8 @@ class ModelReader {
   void add_latent_attention() {
     const int layers = model_.full.count;
     const int count = heads("num_attention_heads");
-    const LatentKeys latent{settings_.integer("kv_lora_rank"),
-                            settings_.integer("qk_rope_head_dim", 0, limits::kHeadSize - 1)};
+    const LatentSizes latent{settings_.integer("kv_lora_rank"),
+                             settings_.integer("qk_rope_head_dim", 0, limits::kHeadSize - 1)};
     const int own_dim = settings_.integer("qk_nope_head_dim", 1, limits::kHeadSize - latent.shared_dim);
     const int key_dim = own_dim + latent.shared_dim;
     const int value_dim = settings_.integer("v_head_dim", 1, limits::kHeadSize);

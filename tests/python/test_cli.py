@@ -70,6 +70,7 @@ def test_bench_compares_attention_with_pytorch(device, tmp_path, monkeypatch):
     for name in ("deltarelay", "sdpa flash", "allgather 1/4", "ring 1/4"):
         assert min(rows[name]["forward_ms"], rows[name]["both_ms"]) > 0
     assert attention.Shape((5, 2), 1, 1, 1, window=2).forward_flop() == 4 * (12 + 3)
+    assert attention.Shape((2,), 1, 1, 3, value_size=2).forward_flop() == 2 * 3 * (3 + 2)
 
 
 def test_bench_compares_decoding_with_a_copy(device, tmp_path, monkeypatch):

@@ -1,13 +1,16 @@
 """The work beside a transfer neither reads what is still to come nor writes what is being sent."""
 
+import threading
+from collections import defaultdict
 from unittest import mock
 
 import pytest
+import torch
 
 import attention_cases
 from cases import actual, assert_same_bits, make_case
-from deltarelay import _native
-from ranks import METHODS, late_communicators, on_contexts, whole
+from deltarelay import _latent_attention, _native, latent_attention
+from ranks import METHODS, LateTransport, late_communicators, on_contexts, whole
 
 
 def assert_waiting_changes_nothing(compute):
@@ -34,3 +37,34 @@ def test_attention(device, method, options):
     assert_waiting_changes_nothing(
         lambda: on_contexts(6, case.query_boundaries, work, attention_method=method, **options)[0]
     )
+
+
+@pytest.mark.parametrize("method", ["allgather", "ring"])
+def test_the_first_kernels_run_while_lent_queries_travel(method):
+    """A rank's own keys are expanded just before its first kernels, which shows when those start."""
+    q, latent, events = torch.ones(4096, 1, 8), torch.ones(4096, 4), defaultdict(list)
+    exchange, expand = LateTransport.exchange, _latent_attention._expand
+
+    def recorded(self, sends, receives):
+        finish = exchange(self, sends, receives)
+        events[threading.get_ident()].append("start")
+        return lambda: (finish(), events[threading.get_ident()].append("finish"))
+
+    def work(context):
+        events[threading.get_ident()].clear()
+        latent_attention(
+            context.shard(q, 0), context.shard(latent, 0), torch.ones(16, 4), causal=True, cp_context=context
+        )
+        return events[threading.get_ident()]
+
+    with (
+        mock.patch.object(_native, "thread_communicators", late_communicators),
+        mock.patch.object(LateTransport, "exchange", recorded),
+        mock.patch.object(
+            _latent_attention,
+            "_expand",
+            lambda *given: (events[threading.get_ident()].append("kernels"), expand(*given)),
+        ),
+    ):
+        for found in on_contexts(4, [0, 4096], work, attention_method=method, watch_calls=False):
+            assert found[:3] == ["start", "kernels", "finish"]

@@ -20,7 +20,7 @@ def attend(*given, **options):
 
 
 def shape(name):
-    lengths, heads, key_heads, size, window = GPU_SHAPES[name]
+    lengths, heads, key_heads, size, window, _ = GPU_SHAPES[name]
     return attend(lengths, (heads, key_heads, size, size), window=window)
 
 

@@ -224,8 +224,8 @@ class AttentionExecutor {
   };
 
   /// Calls `compute` for each round, while the next one's keys come in and the last one's gradients go back into
-  /// `sums`, if there are any. The first keys travel with `first`. Returns a shipment with the last gradients, yet to
-  /// be run.
+  /// `sums`, if there are any. The first keys travel with `first`, and a round that starts locally runs beside it.
+  /// Returns a shipment with the last gradients, yet to be run.
   template <class Compute>
   Shipment run_rounds(Shipment& first, const Pair& sums, const Compute& compute) {
     const std::vector<AttentionRound>& rounds = plan_.rounds;
@@ -263,28 +263,31 @@ class AttentionExecutor {
         shipment.to_holders(rounds[index].keys, key_heads_, sums[each], gradients[each], true);
       }
     };
-    const auto beside = [&](std::size_t index, Arena& staging) {
-      Shipment shipment(placement_, staging, launcher_);
+    const auto beside = [&](std::size_t index, Shipment& shipment) {
       if (index + 1 < rounds.size()) fetch(shipment, index + 1);
       if (index > 0) give_back(shipment, index - 1);
-      return shipment;
+    };
+    const auto run_round = [&](std::size_t index, Shipment& shipment) {
+      beside(index, shipment);
+      shipment.run([&] { compute(rounds[index], in_round(index, &Slot::keys), in_round(index, &Slot::gradients)); });
     };
 
+    const std::size_t first_staged = plan_.starts_locally ? 1 : 0;
     std::size_t staged_bytes = 0;
-    for (std::size_t index = 0; index < rounds.size(); ++index) {
+    for (std::size_t index = first_staged; index < rounds.size(); ++index) {
       Arena counter;
-      beside(index, counter);
+      Shipment shipment(placement_, counter, launcher_);
+      beside(index, shipment);
       staged_bytes = std::max(staged_bytes, counter.bytes());
     }
     const Buffer staged = launcher_.arena().take_buffer(staged_bytes);
 
     fetch(first, 0);
-    first.run();
-    for (std::size_t index = 0; index < rounds.size(); ++index) {
+    plan_.starts_locally ? run_round(0, first) : first.run();
+    for (std::size_t index = first_staged; index < rounds.size(); ++index) {
       Arena staging(staged);
-      beside(index, staging).run([&] {
-        compute(rounds[index], in_round(index, &Slot::keys), in_round(index, &Slot::gradients));
-      });
+      Shipment shipment(placement_, staging, launcher_);
+      run_round(index, shipment);
     }
     Shipment last(placement_, launcher_.arena(), launcher_);
     give_back(last, rounds.size() - 1);

@@ -29,6 +29,31 @@ void narrow(AttentionLaunch& launch) {
   for (AttentionSegment& segment : launch.segments) segment.query_begin -= launch.queries.begin;
 }
 
+/// The first launch of a first round spans all `queries`.
+std::vector<AttentionLaunch> launches(const std::vector<AttentionSegment>& segments, std::int64_t queries,
+                                      bool backward, bool first) {
+  std::vector<AttentionLaunch> result(first ? 1 : 0);
+  // Within a launch both queries and keys ascend, so a segment can only meet the last one.
+  for (const AttentionSegment& segment : segments) {
+    const auto fits = [&](const AttentionLaunch& launch) {
+      if (launch.segments.empty()) return true;
+      const AttentionSegment& last = launch.segments.back();
+      return queries_in(last).end <= segment.query_begin && (!backward || keys_in(last).end <= segment.key_begin);
+    };
+    const auto found = std::ranges::find_if(result, fits);
+    (found == result.end() ? result.emplace_back() : *found).segments.push_back(segment);
+  }
+  if (first) result.front().queries = {0, queries};
+  std::for_each(result.begin() + (first ? 1 : 0), result.end(), narrow);
+  return result;
+}
+
+TokenSet joined(const TokenSet& first, const TokenSet& second) {
+  std::vector<Range> ranges(first.ranges().begin(), first.ranges().end());
+  ranges.insert(ranges.end(), second.ranges().begin(), second.ranges().end());
+  return TokenSet(std::move(ranges));
+}
+
 }  // namespace
 
 AttentionPlanner::AttentionPlanner(const Layout& layout, int degree, std::optional<AttentionMethod> method,
@@ -59,21 +84,36 @@ AttentionPlanner::AttentionPlanner(const Layout& layout, int degree, std::option
     blocks_ = folded(layout, degree, band_, std::move(blocks_));
     place_queries(blocks_);
   }
+  for (int group = 0; group < groups(); ++group) {
+    const TokenSet keys = reads_[group].within(blocks_[group]);
+    first_keys_.push_back(keys);
+    deferred_keys_.emplace_back();
+    if (!starts_locally()) continue;
+    const TokenSet& shard = shards_[group];
+    first_keys_.back() = keys_of(queries_[group].within(shard)).within(keys).within(shard);
+    deferred_keys_.back() = joined(keys.without(shard), keys_of(queries_[group].without(shard)).within(keys));
+    if (method_ == AttentionMethod::ring && deferred_keys_.back().size() > 0) extra_rounds_ = 1;
+  }
+}
+
+TokenSet AttentionPlanner::keys_of(const TokenSet& queries) const {
+  std::vector<Range> keys;
+  for (const PackedBand::Run& run : band_.runs_of(queries)) keys.push_back(band_.keys_of(run));
+  return TokenSet(std::move(keys));
 }
 
 void AttentionPlanner::place_queries(const std::vector<TokenSet>& start) {
   queries_ = after_lending(band_, start);
   reads_.clear();
-  for (const TokenSet& queries : queries_) {
-    std::vector<Range> keys;
-    for (const PackedBand::Run& run : band_.runs_of(queries)) keys.push_back(band_.keys_of(run));
-    reads_.emplace_back(std::move(keys));
-  }
+  for (const TokenSet& queries : queries_) reads_.push_back(keys_of(queries));
 }
 
 TokenSet AttentionPlanner::keys_in_round(int group, int round) const {
-  if (method_ == AttentionMethod::allgather && round == 1) return reads_[group].without(blocks_[group]);
-  return reads_[group].within(blocks_[(group - round + groups()) % groups()]);
+  if (round == 0) return first_keys_[group];
+  if (method_ == AttentionMethod::allgather)
+    return joined(reads_[group].without(blocks_[group]), deferred_keys_[group]);
+  const int steps = round - extra_rounds_;
+  return steps == 0 ? deferred_keys_[group] : reads_[group].within(blocks_[(group - steps + groups()) % groups()]);
 }
 
 Route AttentionPlanner::route_into(const TokenSet& working) const {
@@ -96,31 +136,31 @@ void AttentionPlanner::add_held(Route& route, int rank, int group, const TokenSe
   for (int member = 0; member < degree_; ++member) route.held.push_back({group * degree_ + member, rows});
 }
 
-std::vector<AttentionLaunch> AttentionPlanner::launches(const TokenSet& queries, const TokenSet& keys, bool backward,
-                                                        bool first) const {
-  std::vector<AttentionLaunch> result(first ? 1 : 0);
-  // Within a launch both queries and keys ascend, so a segment can only meet the last one.
-  const auto place = [&](const AttentionSegment& segment) {
-    const auto fits = [&](const AttentionLaunch& launch) {
-      if (launch.segments.empty()) return true;
-      const AttentionSegment& last = launch.segments.back();
-      return queries_in(last).end <= segment.query_begin && (!backward || keys_in(last).end <= segment.key_begin);
-    };
-    const auto found = std::ranges::find_if(result, fits);
-    (found == result.end() ? result.emplace_back() : *found).segments.push_back(segment);
-  };
-  for (const PackedBand::Run& run : keys.size() > 0 ? band_.runs_of(queries) : std::vector<PackedBand::Run>{}) {
-    const Range seen = band_.keys_of(run);
-    for (const Range& range : touching(keys.ranges(), seen)) {
-      const Range columns = common(range, seen);
-      const Range rows = common(run.tokens, band_.queries_of({columns, run.document}));
-      const std::int64_t shift = rows.begin - columns.begin;
-      place({queries.rows_of(rows).begin, rows.size(), keys.rows_of(columns).begin, columns.size(),
-             band_.window().lowest + shift, band_.window().highest + shift});
+std::vector<AttentionSegment> AttentionPlanner::segments(int group, int round, const TokenSet& keys) const {
+  const TokenSet& queries = queries_[group];
+  std::vector<AttentionSegment> result;
+  const auto meet = [&](const TokenSet& some_queries, const TokenSet& some_keys) {
+    if (some_keys.size() == 0) return;
+    for (const PackedBand::Run& run : band_.runs_of(some_queries)) {
+      const Range seen = band_.keys_of(run);
+      for (const Range& range : touching(some_keys.ranges(), seen)) {
+        const Range columns = common(range, seen);
+        const Range rows = common(run.tokens, band_.queries_of({columns, run.document}));
+        const std::int64_t shift = rows.begin - columns.begin;
+        result.push_back({queries.rows_of(rows).begin, rows.size(), keys.rows_of(columns).begin, columns.size(),
+                          band_.window().lowest + shift, band_.window().highest + shift});
+      }
     }
+  };
+  if (!starts_locally() || round > 1) {
+    meet(queries, keys);
+  } else if (round == 0) {
+    meet(queries.within(shards_[group]), keys);
+  } else {
+    meet(queries.within(shards_[group]), keys.without(first_keys_[group]));
+    meet(queries.without(shards_[group]), keys);
+    std::ranges::stable_sort(result, {}, &AttentionSegment::query_begin);
   }
-  if (first) result.front().queries = {0, queries.size()};
-  std::for_each(result.begin() + (first ? 1 : 0), result.end(), narrow);
   return result;
 }
 
@@ -128,7 +168,8 @@ AttentionPlan AttentionPlanner::plan(int rank) const {
   const int own = rank / degree_;
   const bool is_ring = method_ == AttentionMethod::ring;
   const TokenSet& queries = queries_[own];
-  AttentionPlan plan{.in_place = {.queries = {0, decode_tokens_}}, .queries = route_into(queries)};
+  AttentionPlan plan{
+      .in_place = {.queries = {0, decode_tokens_}}, .queries = route_into(queries), .starts_locally = starts_locally()};
   std::vector<int> held_blocks;
   for (int group = 0; group < groups(); ++group) {
     add_held(plan.queries, rank, group, queries_[group]);
@@ -136,16 +177,17 @@ AttentionPlan AttentionPlanner::plan(int rank) const {
   }
 
   bool is_alone = degree_ == 1 && stays_on(rank, plan.queries);
-  for (int round = 0; round < (is_ring ? groups() : std::min(groups(), 2)); ++round) {
+  for (int round = 0; round < (is_ring ? groups() + extra_rounds_ : std::min(groups(), 2)); ++round) {
     const TokenSet keys = keys_in_round(own, round);
     Route route = route_into(keys);
     for (const int block : held_blocks) {
-      const int reader = is_ring ? (block + round) % groups() : block;
+      const int reader = is_ring ? (block + std::max(round - extra_rounds_, 0)) % groups() : block;
       add_held(route, rank, reader, keys_in_round(reader, round));
     }
     is_alone = is_alone && stays_on(rank, route);
-    plan.rounds.push_back(
-        {std::move(route), launches(queries, keys, false, round == 0), launches(queries, keys, true, round == 0)});
+    const std::vector<AttentionSegment> pairs = segments(own, round, keys);
+    plan.rounds.push_back({std::move(route), launches(pairs, queries.size(), false, round == 0),
+                           launches(pairs, queries.size(), true, round == 0)});
   }
 
   const Shard& shard = layout_.shards[rank];

@@ -45,6 +45,9 @@ struct AttentionPlan {
   AttentionLaunch in_place;
   Route queries;
   std::vector<AttentionRound> rounds;  ///< As many on every rank, or none where all is done in place.
+  /// The first round reads only queries and keys of this rank's shard, so it can run while the others travel. The same
+  /// on every rank.
+  bool starts_locally = false;
 };
 
 /// What all ranks' plans have in common.
@@ -59,12 +62,13 @@ class AttentionPlanner {
 
  private:
   void place_queries(const std::vector<TokenSet>& start);
+  [[nodiscard]] TokenSet keys_of(const TokenSet& queries) const;
+  [[nodiscard]] bool starts_locally() const { return degree_ == 1 && groups() > 1; }
   [[nodiscard]] int groups() const { return static_cast<int>(blocks_.size()); }
   [[nodiscard]] TokenSet keys_in_round(int group, int round) const;
   [[nodiscard]] Route route_into(const TokenSet& working) const;
   void add_held(Route& route, int rank, int group, const TokenSet& working) const;
-  [[nodiscard]] std::vector<AttentionLaunch> launches(const TokenSet& queries, const TokenSet& keys, bool backward,
-                                                      bool first) const;
+  [[nodiscard]] std::vector<AttentionSegment> segments(int group, int round, const TokenSet& keys) const;
 
   const Layout& layout_;
   int degree_;
@@ -78,6 +82,10 @@ class AttentionPlanner {
   std::vector<TokenSet> blocks_;
   std::vector<TokenSet> queries_;
   std::vector<TokenSet> reads_;
+  // Also by group: the keys of its first round, and those of its block that the second round takes.
+  std::vector<TokenSet> first_keys_;
+  std::vector<TokenSet> deferred_keys_;
+  int extra_rounds_ = 0;  ///< A ring gives those a round of their own, so that no round has more than a block of keys.
 };
 
 }  // namespace deltarelay::parallel

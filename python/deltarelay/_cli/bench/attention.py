@@ -34,12 +34,16 @@ class Shape(NamedTuple):
     key_heads: int
     size: int
     window: int | None = None
+    value_size: int | None = None
+
+    def sizes(self) -> tuple[int, int]:
+        return self.size, self.value_size or self.size
 
     def forward_flop(self) -> int:
         """Of the two products, over the pairs that the mask shows."""
         reach = [length if self.window is None else min(length, self.window + 1) for length in self.lengths]
         pairs = sum(length * most - most * (most - 1) // 2 for length, most in zip(self.lengths, reach, strict=True))
-        return 4 * pairs * self.heads * self.size
+        return 2 * pairs * self.heads * sum(self.sizes())
 
     def cu_seqlens(self, device: str) -> Tensor:
         return torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32, device=device)
@@ -50,9 +54,13 @@ GPU_SHAPES = {
     "long-256": Shape((16384,), 16, 2, 256),
     "packed": Shape(DELTA_RULE_SHAPES["gdn-packed"].lengths, 32, 8, 128),
     "windowed": Shape((16384,), 32, 8, 128, window=1023),
+    "latent": Shape((16384,), 32, 32, 192, value_size=128),
+    "short": Shape((4096,), 16, 4, 256),
 }
+# Only when they are named, since a call takes seconds.
+LONG_SHAPES = {"128k": Shape((2**17,), 16, 4, 256), "million": Shape((2**20,), 16, 4, 256)}
 CPU_SHAPES = {"cpu": Shape((4096,), 8, 2, 128)}
-SHAPES = GPU_SHAPES | CPU_SHAPES
+SHAPES = GPU_SHAPES | LONG_SHAPES | CPU_SHAPES
 
 _DETERMINISTIC = "deterministic"
 _HEADER = """\
@@ -166,9 +174,10 @@ def report(
     rows = []
     for name, dtype in product(names or (GPU_SHAPES if device == "cuda" else CPU_SHAPES), dtypes):
         shape = SHAPES[name]
+        keys, values = shape.sizes()
         tensors = [
-            torch.randn(sum(shape.lengths), heads, shape.size, dtype=getattr(torch, dtype), device=device)
-            for heads in (shape.heads, shape.key_heads, shape.key_heads, shape.heads)
+            torch.randn(sum(shape.lengths), *each, dtype=getattr(torch, dtype), device=device)
+            for each in ((shape.heads, keys), (shape.key_heads, keys), (shape.key_heads, values), (shape.heads, values))
         ]
         group: list[Row] = []
         for label, operation in _contenders(shape, device).items():
