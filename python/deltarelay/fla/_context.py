@@ -14,7 +14,7 @@ from torch import Tensor
 from .._context import Context
 from .._context import build_cp_context as build_context
 from .._tracing import untraced
-from ._tensors import require_tensors, values_of
+from ._tensors import require_tensors
 
 _OP = "build_cp_context"
 _KEPT = 16
@@ -82,7 +82,7 @@ def build_cp_context(
     """Cuts the row into equal parts: one for each of the P ranks, or with "zigzag" the parts r and 2P - 1 - r of 2P.
 
     Every rank of the group must make the call. It is a collective in which the host waits, unless it repeats a recent
-    one, so every layer may make it.
+    one, so every layer may make it. It reads the boundaries each time, from `cu_seqlens_cpu` if that is given.
     """
     group = dist.group.WORLD if group is None else group
     context = untraced(_remembered, cu_seqlens, cu_seqlens_cpu, group, conv1d_kernel_size, layout)
@@ -101,7 +101,7 @@ def _remembered(
     cu_seqlens: Tensor, cu_seqlens_cpu: Tensor | None, group: dist.ProcessGroup | None, width: int | None, layout: str
 ) -> FLACPContext:
     source = cu_seqlens if cu_seqlens_cpu is None else cu_seqlens_cpu
-    boundaries = values_of(source) if isinstance(source, Tensor) else ()
+    boundaries = tuple(source.flatten().tolist()) if isinstance(source, Tensor) else ()
     recent, key = _RECENT[group], (boundaries, width, layout, getattr(cu_seqlens, "device", None))
     if key not in recent:
         ours = "zigzag_row" if layout == "zigzag" else "contiguous"

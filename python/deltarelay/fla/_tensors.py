@@ -31,7 +31,7 @@ def without_autocast(x: Any) -> AbstractContextManager[Any]:
 
 def values_of(cu_seqlens: Tensor) -> tuple[int, ...]:
     """Every layer asks, so the host waits for a tensor once, and again when it has changed."""
-    if cu_seqlens.is_inference():  # It does not count its changes.
+    if cu_seqlens.is_cpu or cu_seqlens.is_inference():  # Neither need count its changes.
         return tuple(cu_seqlens.flatten().tolist())
     version, values = _READ.get(cu_seqlens, (None, ()))
     if version != cu_seqlens._version:

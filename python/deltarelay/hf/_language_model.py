@@ -18,10 +18,12 @@ from ._routers import router_weight
 def language_model_forward(
     stock: Forward, names: tuple[str, ...], model: Any, decoder: Any, /, *given: Any, **arguments: Any
 ) -> Any:
-    """`names` are those of the stock forward's positional parameters. With `fused_lm_head`, TRL slices the head."""
+    """`names` are those of the stock forward's positional parameters."""
     named = dict(zip(names, given, strict=False)) | arguments
     switch = vars(decoder).get("_deltarelay_switch")  # Within another package's wrapper, this forward outlasts it.
-    if switch is None or not switch.low_memory or named.get("labels") is None or named.get("fused_lm_head"):
+    if switch is None or not switch.low_memory or named.get("labels") is None:
+        return stock(*given, **arguments)
+    if named.get("skip_logits") is False or named.get("fused_lm_head"):  # With the latter, TRL slices the head.
         return stock(*given, **arguments)
     return untraced(_with_loss, stock, model, switch.logit_tokens, named)
 

@@ -185,8 +185,12 @@ def _without_own_checkpoint(layer: Any) -> Iterator[None]:
         layer.gradient_checkpointing = before
 
 
+def is_sharded(module: nn.Module) -> bool:
+    return any(each.__name__ in ("FSDPModule", "FullyShardedDataParallel") for each in type(module).__mro__)
+
+
 def _refuse_sharded_parts(layer: nn.Module) -> None:
     """Such a part would be gathered for each slice, and ranks with fewer slices would leave the others waiting."""
     for name, part in layer.named_modules():
-        if name and any(each.__name__ in ("FSDPModule", "FullyShardedDataParallel") for each in type(part).__mro__):
+        if name and is_sharded(part):
             raise ValueError(f"{OP}: with low_memory, FSDP must shard whole layers, got a layer's {name} on its own")

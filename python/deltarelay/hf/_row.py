@@ -61,10 +61,14 @@ class Row:
         return arguments if self._pictures is None else arguments | self._pictures.seen_by(arguments["image_rows"])
 
     def checksums(self) -> dict[str, int]:
-        """One value stands for each patch of an image."""
-        tensors = {name: self._batch[name] for name in READ if self._batch.get(name) is not None}
-        samples = {name: x[:, 0] if name in PATCHES else x for name, x in tensors.items()}
-        return {name: zlib.crc32(x.detach().cpu().double().numpy().tobytes()) for name, x in samples.items()}
+        """Of the batch's tensors and counts. One value stands for each token, and for each patch of an image."""
+        sums = {}
+        for name, value in self._batch.items():
+            if isinstance(value, Tensor | int | float):
+                x = torch.as_tensor(value).detach()
+                x = x[:, :1] if name in PATCHES else x if name in READ or x.dim() < 3 else x.flatten(2)[..., :1]
+                sums[name] = zlib.crc32(x.cpu().double().numpy().tobytes())
+        return sums
 
     def _positions(self) -> Tensor:
         """[1, tokens], or [1, tokens, axes]."""

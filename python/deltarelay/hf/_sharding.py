@@ -86,6 +86,9 @@ class _ShiftedLabels(Tensor):
             )
         return super().__getitem__(index)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.clone().as_subclass(_ShiftedLabels)
+
 
 def _others(batch: Mapping[str, Any]) -> dict[str, Any]:
     known = *READ, *REDUNDANT, "num_items_in_batch"

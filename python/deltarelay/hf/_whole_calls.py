@@ -1,14 +1,14 @@
 """Splits a model's calls behind a caller's back: each rank passes the whole batch, and gets the whole batch's results.
 
-So a trainer's loss stays its own, and has the same value on all ranks of a group. To the trainer they are replicas with
-equal batches, whose gradients it averages. Each holds a share of the gradient, so that share is multiplied by their
-number. A call that is not split is right too, since its whole gradient is on every rank.
+So a trainer's loss stays its own, and has the same value on all ranks of a group. Each holds a share of the gradient.
+DDP and FSDP take the mean over all ranks, so that share is multiplied by the group's size. A call that is not split is
+right too, since its whole gradient is on every rank.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from .._context import Context
 from .._tracing import untraced
+from ._cache import cache_among
 from ._documents import IGNORED_LABEL, next_labels
 from ._forwards import parameter_names
 from ._routers import Routers
@@ -75,18 +76,10 @@ class Smoother:
 
 
 class WholeCalls:
-    """`num_items_in_batch` counts each label `copies` times. A trainer that has summed it over all ranks
-    multiplies the loss by their number, which is right only for the terms that the count divides."""
-
-    def __init__(self, group: dist.ProcessGroup, options: Mapping[str, Any], copies: int) -> None:
-        self._group, self._options, self._copies, self._divisor = group, options, copies, 1
+    def __init__(self, group: dist.ProcessGroup, options: Mapping[str, Any]) -> None:
+        self._group, self._options = group, options
         self._call: tuple[Cut, dict[str, Any], Routers] | None = None
-
-    def loss_of(self, function: Callable[..., Tensor], *given: Any, num_items_in_batch: Any = None) -> Tensor:
-        """For a caller's `compute_loss_func`."""
-        if num_items_in_batch is None:
-            return function(*given, num_items_in_batch=None)
-        return function(*given, num_items_in_batch=num_items_in_batch // self._copies) / self._copies
+        self._undo = ExitStack()  # Ends a split call.
 
     @contextmanager
     def of(self, model: nn.Module, *, reads_logits: bool, smooths: bool) -> Iterator[None]:
@@ -96,30 +89,23 @@ class WholeCalls:
         """
         self._model, self._reads_logits, self._smooths = language_models(model)[0], reads_logits, smooths
         before = model.register_forward_pre_hook(self._before, prepend=True, with_kwargs=True)
-        with before, model.register_forward_hook(self._after):
-            try:
-                yield
-            finally:
-                self._call = None
+        with before, model.register_forward_hook(self._after), self._undo:
+            yield
 
     def _before(self, _: nn.Module, given: tuple[Any, ...], arguments: dict[str, Any]) -> Any:
         return untraced(self._split, given, arguments)
 
     def _after(self, _: nn.Module, given: tuple[Any, ...], result: Any) -> Any:
-        result = untraced(self._join, result)
-        if self._divisor > 1 and result.get("loss") is not None:
-            result["loss"] = result["loss"] / self._divisor
-        return result.to_tuple() if self._as_tuple else result
+        return untraced(self._join, result)
 
     def _split(self, given: tuple[Any, ...], arguments: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        self._call, arguments = None, dict(zip(parameter_names(self._model), given, strict=False)) | arguments
+        self._undo.close()
+        arguments = dict(zip(parameter_names(self._model), given, strict=False)) | arguments
+        if cache_among(arguments) is not None:  # A step of `generate`.
+            return (), arguments
         for name in ("logits_to_keep", "support_ids", "score_ids", "cp_context"):
             if isinstance(arguments.get(name), Tensor) or arguments.get(name):
                 raise ValueError(f"{OP}: the model must be called on the whole batch, for every token, got {name}")
-        self._as_tuple, arguments["return_dict"] = arguments.get("return_dict") is False, True
-        self._divisor = 1 if arguments.get("num_items_in_batch") is None else self._copies
-        if self._divisor > 1:
-            arguments["num_items_in_batch"] = arguments["num_items_in_batch"] // self._divisor
         batch = {name: x for name, x in arguments.items() if isinstance(x, Tensor) or name == "num_items_in_batch"}
         if "labels" in batch and "shift_labels" not in batch:  # Along the rows, as on one rank.
             batch["shift_labels"] = next_labels(batch["labels"], arguments.get("ignore_index", IGNORED_LABEL))
@@ -132,13 +118,23 @@ class WholeCalls:
         if Routers.are_read(self._model, arguments):
             shard["cp_routers"] = routers
         self._call = Cut(row, shard["cp_context"], self._group), arguments, routers
+        self._undo.callback(setattr, self, "_call", None)
+        self._scale_noise(shard["input_ids"].shape[1] / batch["input_ids"].shape[1])
         others = {name: x for name, x in arguments.items() if name not in (*batch, *REDUNDANT)}
-        return (), others | shard
+        return (), others | shard | {"return_dict": True}
+
+    def _scale_noise(self, share: float) -> None:
+        """NEFTune divides its noise by the root of a row's length."""
+        embeddings = self._model.get_input_embeddings()
+        if (alpha := getattr(embeddings, "neftune_noise_alpha", None)) is not None:
+            embeddings.neftune_noise_alpha = alpha * share**0.5
+            self._undo.callback(setattr, embeddings, "neftune_noise_alpha", alpha)
 
     def _join(self, result: Any) -> Any:
         if self._call is None:
             return result
-        (cut, arguments, routers), self._call = self._call, None
+        cut, arguments, routers = self._call
+        self._undo.close()
         fields = dict(routers.shared(result, self._model, self._group))
         if not self._reads_logits:
             fields.pop("router_logits", None)
@@ -148,7 +144,8 @@ class WholeCalls:
                 fields["logits"] = ShardLogits(fields["logits"], cut)
         # TRL's head scores all tokens but a row's last, unless it gets the labels shifted.
         tokens = -1 if arguments.get("fused_lm_head") and arguments.get("shift_labels") is None else None
-        return type(result)(**{name: _whole(cut, name, value, tokens) for name, value in fields.items()})
+        result = type(result)(**{name: _whole(cut, name, value, tokens) for name, value in fields.items()})
+        return result.to_tuple() if arguments.get("return_dict") is False else result
 
 
 def _whole(cut: Cut, name: str, value: Any, tokens: int | None) -> Any:

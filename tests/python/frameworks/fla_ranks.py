@@ -78,7 +78,7 @@ def check_reuse(group):
     cu_seqlens = torch.tensor([0, 3, 8])
     context = build_cp_context(cu_seqlens, group)
     assert build_cp_context(cu_seqlens.clone() if group.rank() else cu_seqlens, group) is context
-    cu_seqlens[-1] = 12
+    cu_seqlens.numpy()[-1] = 12  # PyTorch does not see this write.
     assert build_cp_context(cu_seqlens, group).cu_seqlens[-1] == 6
     with torch.inference_mode():
         assert not build_cp_context(torch.tensor([0, 14]), group).cu_seqlens.is_inference()

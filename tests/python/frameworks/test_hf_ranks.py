@@ -162,6 +162,7 @@ def test_a_bad_batch_is_refused(threads):
     [
         ({"input_ids": torch.arange(9)[None]}, "same whole batch, got other input_ids on rank 1"),
         ({"labels": None}, "same whole batch, got other labels on rank 1"),
+        ({"advantages": torch.ones(1, 9, 2), "num_items_in_batch": 3}, "got other advantages, num_items_in_batch on"),
         ({"labels": torch.ones(3)}, "labels must have the batch's shape"),
     ],
 )
@@ -184,6 +185,7 @@ def test_what_would_mean_something_else_in_a_shard_is_refused(threads):
         model = hf.enable(models[rank], group=group)
         model.forward = type(model).forward.__get__(model)  # As Liger does.
         shard = hf.shard_batch(model, batch)
+        assert torch.equal(copy.deepcopy(shard["labels"]), shard["shift_labels"])
         with pytest.raises(ValueError, match="logits_to_keep must be 0 in a split call"):
             model(**shard, logits_to_keep=2)
         with pytest.raises(ValueError, match="labels must go through shard_batch"):

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import datasets
 import peft
+import pytest
 import tokenizers
 import torch
 import torch.distributed as dist
@@ -40,6 +41,11 @@ ARGUMENTS = {
     "bf16": False,
     "dataloader_pin_memory": False,
     "include_num_input_tokens_seen": "non_padding",
+}
+CONFIGS = {
+    transformers.Seq2SeqTrainer: transformers.Seq2SeqTrainingArguments,
+    trl.SFTTrainer: trl.SFTConfig,
+    trl.DPOTrainer: trl.DPOConfig,
 }
 
 
@@ -87,11 +93,13 @@ class Launch:
         self._replicas = int(os.environ["WORLD_SIZE"]) // max(cp_size, 1)
 
     def _trainer(self, kind, model, arguments=(), **others):
-        config = {trl.SFTTrainer: trl.SFTConfig, trl.DPOTrainer: trl.DPOConfig}.get(
-            kind, transformers.TrainingArguments
-        )
+        config = CONFIGS.get(kind, transformers.TrainingArguments)
         arguments = config(self._folder, **ARGUMENTS | {"use_cpu": self._device == "cpu"} | dict(arguments))
-        own = {"data_collator": rows} if config is transformers.TrainingArguments else {"processing_class": tokenizer()}
+        own = (
+            {"data_collator": rows}
+            if config.__module__.startswith("transformers")
+            else {"processing_class": tokenizer()}
+        )
         others = {"train_dataset": texts(), "callbacks": [record := Record()]} | own | others
         if self._cp_size:
             kind, others = hf.context_parallel(kind), others | {"cp_size": self._cp_size}
@@ -126,7 +134,9 @@ class Launch:
             return {"accuracy": (prediction.predictions.argmax(2)[:, :-1] == prediction.label_ids[:, 1:]).mean()}
 
         data = texts((9, 9, 9, 9, 9))
-        trainer = self._trainer(transformers.Trainer, make_model("KimiLinear"), compute_metrics=metrics)
+        trainer = self._trainer(
+            transformers.Trainer, self._in_slices(make_model("KimiLinear")), compute_metrics=metrics
+        )
         trainer.evaluate(data)
         objects = trainer.accelerator.gather_for_metrics(["text"])
         logits = torch.from_numpy(trainer.predict(data).predictions)
@@ -152,6 +162,39 @@ class Launch:
                 return result.loss + peaks.square().mean() + self.model.lm_head.weight.square().sum()
 
         return self._train(Penalising, make_model("Qwen3_5"))
+
+    def a_step_of_the_callers_that_counts_labels(self):
+        class Counting(transformers.Trainer):
+            def training_step(self, model, inputs, num_items_in_batch=None):
+                labels = inputs["labels"][:, 1:].ne(-100).sum()
+                assert self.accelerator.reduce(labels) == self.accelerator.gather(labels).sum() == num_items_in_batch
+                loss = model(**inputs, num_items_in_batch=num_items_in_batch).loss * self.accelerator.num_processes
+                self.accelerator.backward(loss)
+                return loss.detach()
+
+        return self._train(Counting, make_model("Qwen3_5"))
+
+    def evaluating_first(self):
+        """On several ranks the stock trainer would then train without DDP."""
+        trainer = self._trainer(transformers.Trainer, make_model("Qwen3_5"))
+        if self._cp_size:
+            trainer.evaluate(texts())
+            trainer.found.clear()
+        trainer.train()
+        return trainer.found
+
+    def the_size_of_neftunes_noise(self):
+        model, sizes = make_model("Qwen3_5"), []
+        model.model.embed_tokens.register_forward_hook(
+            lambda self, _, x: sizes.append(self.neftune_noise_alpha / x.shape[1] ** 0.5)
+        )
+        self._train(transformers.Trainer, model, {"neftune_noise_alpha": 5.0})
+        return {"sizes": torch.tensor(sizes)}
+
+    def generating(self):
+        trainer = self._trainer(transformers.Seq2SeqTrainer, make_model("Qwen3_5"), {"predict_with_generate": True})
+        trainer.processing_class = tokenizer()
+        return {"tokens": torch.from_numpy(trainer.predict(texts((9, 9)), max_length=12).predictions)}
 
     def a_loss_function(self):
         def loss(result, labels, num_items_in_batch):
@@ -258,12 +301,26 @@ def check_a_mesh(device, shape):
         assert shard["position_ids"][0, 0] == 12 // shape[1] * mesh.get_local_rank("cp")
 
 
+def check_refusals(launch):
+    prompted = peft.get_peft_model(
+        make_model("Qwen3_5"), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    )
+    for model, arguments, message in (
+        (prompted, {}, "an adapter must not add tokens"),
+        (make_model("Qwen3_5"), {"accelerator_config": {"dispatch_batches": True}}, "dispatch_batches must be off"),
+        (make_model("Qwen3_5"), {"train_sampling_strategy": "batch_rebalance"}, "must not deal to every rank"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            launch._trainer(transformers.Trainer, model, arguments)
+
+
 def run_rank(rank, ranks, cp_size, port, device, folder, runs):
     # NCCL takes several ranks on one GPU if it believes that they are on different hosts.
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", NCCL_HOSTID=f"rank{rank}")
     os.environ["WORLD_SIZE"] = str(ranks)
     if ranks > 1:
-        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(ranks), OMP_NUM_THREADS="1")
+        os.environ.update(RANK=str(rank), LOCAL_WORLD_SIZE=str(ranks), OMP_NUM_THREADS="1")
+        os.environ["LOCAL_RANK"] = str(rank if device == "cpu" else 0)
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
     torch.set_num_threads(1)
     datasets.disable_progress_bars()
@@ -272,6 +329,7 @@ def run_rank(rank, ranks, cp_size, port, device, folder, runs):
     found = {run: getattr(launch, run)() for run in runs}
     if cp_size > 1:
         check_a_mesh(device, (ranks // cp_size, cp_size))
+        check_refusals(launch)
     if rank == 0:
         torch.save(found, folder / f"{name}.pt")
 
