@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -170,18 +171,25 @@ def save(ctx: Any, tensors: tuple[Tensor | None, ...], options: Options, split: 
     ctx.set_materialize_grads(False)
 
 
-def _gradients(ctx: Any, grad_output: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+def gradients(
+    op: str, operator: str, struct: Any, backward: Callable[..., Any], ctx: Any, grad_output: Tensor | None, *_: Any
+) -> tuple[Tensor | None, ...]:
+    """After `save` of a `struct`. `operator` names the traced form of `backward`."""
+
     def run() -> Any:
         refuse_second_derivative()
-        tensors, *result = grouped([Tensors], ctx.saved_tensors)
+        tensors, *result = grouped([struct], ctx.saved_tensors)
         incoming = zeros_if_none(grad_output, result[0])
-        if is_traced(_OP, incoming, [incoming]):
-            return ctx.split.operator("attention_backward")(*tensors, *ctx.options, *ctx.split, *result, incoming)
-        return _backward(tensors, ctx.options, ctx.split, *result, incoming)
+        if is_traced(op, incoming, [incoming]):
+            return ctx.split.operator(operator)(*tensors, *ctx.options, *ctx.split, *result, incoming)
+        return backward(tensors, ctx.options, ctx.split, *result, incoming)
 
     if grad_output is None and ctx.split.documents is None:  # Other ranks would wait for this one's share.
         return (None,) * len(ctx.needs_input_grad)
     return for_inputs(ctx, together(ctx.owner, run))
+
+
+_gradients = partial(gradients, _OP, "attention_backward", Tensors, _backward)
 
 
 class Attention(torch.autograd.Function):

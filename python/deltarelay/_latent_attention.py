@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from . import _native
-from ._attention import RESULT, Options, Result, Window, fake_result, options_of, save, varlen_attention
+from ._attention import RESULT, Options, Result, Window, fake_result, gradients, options_of, save, varlen_attention
 from ._autocast import autocast, is_autocasting
 from ._checkpointing import kept_or
 from ._context import Context, call_under, split_of
-from ._failures import collective, together
-from ._gradients import for_inputs, refuse_second_derivative, wants_gradient, zeros_if_none
+from ._failures import collective
+from ._gradients import wants_gradient
 from ._memory import with_memory
 from ._schemas import grouped
 from ._split import Split, define_split
@@ -136,20 +136,11 @@ def _backward(tensors: Tensors, options: Options, split: Split, *others: Tensor)
     sums = [x.new_zeros(x.shape, dtype=torch.float32) for x in tensors[2:]]
     products = partial(_expand, tensors), partial(_contract, tensors, sums)
     rest = others[:3], others[3], torch.are_deterministic_algorithms_enabled()
-    gradients = collective(split, _native.latent_attention_backward, tensors, options, *products, *rest)
-    return *gradients, *(x.to(tensors.q.dtype) for x in sums)
+    of_tokens = collective(split, _native.latent_attention_backward, tensors, options, *products, *rest)
+    return *of_tokens, *(x.to(tensors.q.dtype) for x in sums)
 
 
-def _gradients(ctx: Any, grad_output: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
-    def run() -> Any:
-        refuse_second_derivative()
-        tensors, *result = grouped([Tensors], ctx.saved_tensors)
-        incoming = zeros_if_none(grad_output, result[0])
-        if is_traced(_OP, incoming, [incoming]):
-            return ctx.split.operator(f"{_OP}_backward")(*tensors, *ctx.options, *ctx.split, *result, incoming)
-        return _backward(tensors, ctx.options, ctx.split, *result, incoming)
-
-    return for_inputs(ctx, together(ctx.owner, run))
+_gradients = partial(gradients, _OP, f"{_OP}_backward", Tensors, _backward)
 
 
 class LatentAttention(torch.autograd.Function):

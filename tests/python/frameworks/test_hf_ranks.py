@@ -62,6 +62,20 @@ def test_latent_keys_travel_compact_unless_their_expansion_may_do_more(threads, 
     assert compact.call_count == (0 if has_hook else 2)
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_autocast_and_bfloat16_under_a_split(threads, family):
+    batch, models = packed(make_documents(LENGTHS)), [make_model(family) for _ in range(2)]
+
+    def work(group, rank):
+        model = hf.enable(models[rank], group=group)
+        with torch.autocast("cpu", torch.bfloat16):
+            mixed = model(**hf.shard_batch(model, batch)).loss
+        mixed.backward()
+        return torch.stack([mixed, model.bfloat16()(**hf.shard_batch(model, batch)).loss]).detach()
+
+    torch.testing.assert_close(sum(threads(2, work)), each_alone(family, LENGTHS)["loss"].expand(2), rtol=2e-2, atol=0)
+
+
 def test_zigzag_with_boundaries_and_activation_checkpointing(threads):
     def checkpointed(model):
         model.gradient_checkpointing_enable()
