@@ -50,6 +50,8 @@ fused_recurrent_kda(q, k, v, g, beta, A_log=None, dt_bias=None, scale=None, init
     padding_slot=None, draft_states=None, draft_indices=None, draft_parents=None, out=None)
 gated_rms_norm(x, gate, weight, eps=1e-06, activation='silu')
 keep_attention()
+latent_attention(q, latent, weight, cu_seqlens=None, *, causal=False, window=(None, None), scale=None,
+    return_stats=False, cp_context=None)
 merge_attention(parts)
 state_gradient_summary(q, k, g, beta, grad_output, scale=None, cu_seqlens=None, *, allow_fade=False,
     check_values=False)

@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from deltarelay import hf
+from deltarelay import _native, hf
 from hf_models import (
     FAMILIES,
     HYBRID,
@@ -48,6 +48,32 @@ def check_split(threads, family, ranks, batch, prepare=lambda model: model, **op
 def test_a_split_row_equals_each_document_alone(threads, family, ranks):
     batch = packed(make_documents(LENGTHS))
     check_split(threads, family, ranks, batch | {"labels": batch["input_ids"]})
+
+
+@pytest.mark.parametrize("has_hook", [False, True])
+def test_latent_keys_travel_compact_unless_their_expansion_may_do_more(threads, has_hook):
+    def prepare(model):
+        if has_hook:
+            model.model.layers[1].self_attn.kv_b_proj.register_forward_hook(lambda *_: None)
+        return model
+
+    with mock.patch.object(_native, "latent_attention_forward", wraps=_native.latent_attention_forward) as compact:
+        check_split(threads, "KimiLinear", 2, packed(make_documents(LENGTHS)), prepare)
+    assert compact.call_count == (0 if has_hook else 2)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_autocast_and_bfloat16_under_a_split(threads, family):
+    batch, models = packed(make_documents(LENGTHS)), [make_model(family) for _ in range(2)]
+
+    def work(group, rank):
+        model = hf.enable(models[rank], group=group)
+        with torch.autocast("cpu", torch.bfloat16):
+            mixed = model(**hf.shard_batch(model, batch)).loss
+        mixed.backward()
+        return torch.stack([mixed, model.bfloat16()(**hf.shard_batch(model, batch)).loss]).detach()
+
+    torch.testing.assert_close(sum(threads(2, work)), each_alone(family, LENGTHS)["loss"].expand(2), rtol=2e-2, atol=0)
 
 
 def test_zigzag_with_boundaries_and_activation_checkpointing(threads):
@@ -150,6 +176,7 @@ def test_a_bad_batch_is_refused(threads):
     [
         ({"input_ids": torch.arange(9)[None]}, "same whole batch, got other input_ids on rank 1"),
         ({"labels": None}, "same whole batch, got other labels on rank 1"),
+        ({"advantages": torch.ones(1, 9, 2), "num_items_in_batch": 3}, "got other advantages, num_items_in_batch on"),
         ({"labels": torch.ones(3)}, "labels must have the batch's shape"),
     ],
 )
@@ -172,6 +199,7 @@ def test_what_would_mean_something_else_in_a_shard_is_refused(threads):
         model = hf.enable(models[rank], group=group)
         model.forward = type(model).forward.__get__(model)  # As Liger does.
         shard = hf.shard_batch(model, batch)
+        assert torch.equal(copy.deepcopy(shard["labels"]), shard["shift_labels"])
         with pytest.raises(ValueError, match="logits_to_keep must be 0 in a split call"):
             model(**shard, logits_to_keep=2)
         with pytest.raises(ValueError, match="labels must go through shard_batch"):
