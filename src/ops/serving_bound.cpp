@@ -1,7 +1,6 @@
 // Bounds the workspace of serving calls by rehearsing the largest, with the strides that cost most.
 #include <algorithm>
 #include <array>
-#include <utility>
 
 #include "deltarelay/serving.h"
 #include "launch/backends.h"
@@ -17,7 +16,8 @@ class LargestCall {
 
   template <class Call>
   Call recurrence(const Slots& slots) {
-    const auto [tokens, heads] = std::pair(sizes_.tokens, sizes_.value_heads);
+    const std::int64_t tokens = sizes_.tokens;
+    const std::int64_t heads = sizes_.value_heads;
     const auto keys = [&] { return spaced(sizes_.dtype, {1, tokens, sizes_.key_heads, sizes_.key_dim}); };
     const auto values = [&] { return spaced(sizes_.dtype, {1, tokens, heads, sizes_.value_dim}); };
     const TensorView g = spaced(DType::float32, {1, tokens, heads, sizes_.key_dim});
