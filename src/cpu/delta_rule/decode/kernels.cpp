@@ -68,8 +68,8 @@ class Chain {
  private:
   [[nodiscard]] Slot slot(const TensorView& state) const {
     if (!state.present()) return {};
-    const TensorView rows = keys_inner_ ? state.transpose(2, 3) : state;
-    return {StridedRow::of(rows, head_ * rows.strides[1]), rows.strides[2]};
+    void* const data = static_cast<std::byte*>(state.data) + head_ * state.strides[1] * element_bytes(state.dtype);
+    return {{data, state.dtype, columns_, state.strides[keys_inner_ ? 2 : 3]}, state.strides[keys_inner_ ? 3 : 2]};
   }
 
   [[nodiscard]] Slot slot_after(std::int64_t token) const {
