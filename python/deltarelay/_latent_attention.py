@@ -73,6 +73,8 @@ def _call(
             raise TypeError(f"{_OP}: {name} must be a tensor, got {type(x).__name__}")
         if not traced:
             with_memory(x, _OP, name)
+            if x.dim() > 0 and len(x) > _native.most_tokens:
+                raise ValueError(f"{_OP}: {name} must have at most {_native.most_tokens} tokens, got {len(x)}")
     if is_autocasting():
         q, latent, weight = (autocast(x, 1) for x in (q, latent, weight))
     tensors = Tensors(q, latent, *_matrices(q, latent, weight))

@@ -170,6 +170,10 @@ def test_every_operator_passes_opcheck(device, rule):
     with Recorder() as recorder:
         context.gather(context.shard(q.clone().requires_grad_())).sum().backward()
         context.share_states(q)
+        latent, weight = k[0, :, 0].clone().requires_grad_(), v.flatten()[: 4 * k.shape[3]].view(4, -1)
+        deltarelay.latent_attention(
+            q[0, :, :1], latent, weight[:, 1:].repeat(k.shape[3], 1), cp_context=context
+        ).sum().backward()
         with_gradients(mixer, mixer_inputs(device, 9), torch.tensor([0, 2, 9], device=device))
         cases.actual(case)
         convolution_cases.actual(convolution_cases.make_case(device, [3, 5]))
