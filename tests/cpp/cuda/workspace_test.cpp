@@ -42,6 +42,7 @@ void expect_bounded(const DeltaRuleKernels& kernels, bool kda, int heads, std::i
 }
 
 TEST(Workspace, NoSmallerCallNeedsMoreThanTheBound) {
+  const DeviceProperties before = device_properties(0);
   for (const int major : {9, 8}) {
     emulator::set_device(major, 132);
     const DeltaRuleKernels& kernels = delta_rule_kernels(KernelFamily::fastest);
@@ -54,7 +55,7 @@ TEST(Workspace, NoSmallerCallNeedsMoreThanTheBound) {
       }
     }
   }
-  emulator::set_device(8, 1);
+  emulator::set_device(before.major, before.multiprocessors);
 }
 
 }  // namespace
