@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -96,7 +97,14 @@ class Family(NamedTuple):
 
 def is_a(name: str, module: nn.Module) -> bool:
     """Subclasses count, since FSDP makes them."""
-    return any(_full_name(each) == name for each in type(module).__mro__)
+    cls: type = type(module)
+    return name in _lineage(cls)
+
+
+@cache
+def _lineage(cls: type) -> frozenset[str]:
+    """Every step asks this of every module."""
+    return frozenset(map(_full_name, cls.__mro__))
 
 
 def _full_name(cls: type) -> str:
@@ -132,8 +140,7 @@ FAMILIES = [
 
 def family_of(module: nn.Module) -> Family | None:
     """Of a decoder. The latest to be registered wins."""
-    names = {_full_name(each) for each in type(module).__mro__}
-    return next((family for family in reversed(FAMILIES) if family.decoder in names), None)
+    return next((family for family in reversed(FAMILIES) if is_a(family.decoder, module)), None)
 
 
 def register_family(

@@ -107,10 +107,11 @@ class WholeCalls:
             if isinstance(arguments.get(name), Tensor) or arguments.get(name):
                 raise ValueError(f"{OP}: the model must be called on the whole batch, for every token, got {name}")
         batch = {name: x for name, x in arguments.items() if isinstance(x, Tensor) or name == "num_items_in_batch"}
+        ignored = arguments.get("ignore_index", IGNORED_LABEL)
         if "labels" in batch and "shift_labels" not in batch:  # Along the rows, as on one rank.
-            batch["shift_labels"] = next_labels(batch["labels"], arguments.get("ignore_index", IGNORED_LABEL))
+            batch["shift_labels"] = next_labels(batch["labels"], ignored)
         if "shift_labels" in batch and batch.get("num_items_in_batch") is None:
-            batch["num_items_in_batch"] = (batch["shift_labels"] != arguments.get("ignore_index", IGNORED_LABEL)).sum()
+            batch["num_items_in_batch"] = (batch["shift_labels"] != ignored).sum()
         row = common_row(OP, self._model, batch, self._group)
         if row.tokens < dist.get_world_size(self._group):
             return (), arguments
