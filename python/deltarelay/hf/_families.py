@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ._projections import project
+
 
 class Projections(NamedTuple):
     """What a recurrent layer makes of its input. Nothing has been through its activation."""
@@ -20,30 +22,31 @@ class Projections(NamedTuple):
 
 
 def _qwen3_5(layer: Any, x: Tensor) -> Projections:
-    return Projections(layer.in_proj_qkv(x), layer.in_proj_a(x), layer.in_proj_b(x), layer.in_proj_z(x))
+    return Projections(*project(x, [layer.in_proj_qkv], [layer.in_proj_a], [layer.in_proj_b], [layer.in_proj_z]))
 
 
 def _qwen3_next(layer: Any, x: Tensor) -> Projections:
-    q, k, v, z, beta, g = layer.fix_query_key_value_ordering(layer.in_proj_qkvz(x), layer.in_proj_ba(x))
+    q, k, v, z, beta, g = layer.fix_query_key_value_ordering(*project(x, [layer.in_proj_qkvz], [layer.in_proj_ba]))
     return Projections(torch.cat([q.flatten(2), k.flatten(2), v.flatten(2)], -1), g, beta, z)
 
 
-def _joined(layer: Any, x: Tensor) -> Tensor:
-    return torch.cat([layer.q_proj(x), layer.k_proj(x), layer.v_proj(x)], -1)
+def _qkv(layer: Any) -> list[nn.Module]:
+    return [layer.q_proj, layer.k_proj, layer.v_proj]
 
 
 def _olmo_hybrid(layer: Any, x: Tensor) -> Projections:
-    return Projections(_joined(layer, x), layer.a_proj(x), layer.b_proj(x), layer.g_proj(x))
+    return Projections(*project(x, _qkv(layer), [layer.a_proj], [layer.b_proj], [layer.g_proj]))
 
 
 def _kimi_linear(layer: Any, x: Tensor) -> Projections:
-    g = layer.forget_gate.f_b_proj(layer.forget_gate.f_a_proj(x)).unflatten(-1, (layer.num_heads, layer.head_dim))
-    return Projections(_joined(layer, x), g, layer.b_proj(x), layer.g_b_proj(layer.g_a_proj(x)))
+    qkv, f, beta, z = project(x, _qkv(layer), [layer.forget_gate.f_a_proj], [layer.b_proj], [layer.g_a_proj])
+    g = layer.forget_gate.f_b_proj(f).unflatten(-1, (layer.num_heads, layer.head_dim))
+    return Projections(qkv, g, beta, layer.g_b_proj(z))
 
 
 def _bailing_hybrid(layer: Any, x: Tensor) -> Projections:
-    g = layer.forget_gate.f_proj(x).unflatten(-1, (layer.num_heads, layer.head_dim))
-    return Projections(_joined(layer, x), g, layer.b_proj(x), layer.g_proj(x))
+    qkv, g, beta, z = project(x, _qkv(layer), [layer.forget_gate.f_proj], [layer.b_proj], [layer.g_proj])
+    return Projections(qkv, g.unflatten(-1, (layer.num_heads, layer.head_dim)), beta, z)
 
 
 def _weights(layer: Any, gate: Any, norm: Any) -> dict[str, Any]:
