@@ -71,6 +71,7 @@ def measure(call, leaves, timer):
     output = call()
     kept = (torch.cuda.memory_allocated() - before) / 2**20
     output = output.detach()
+    torch.no_grad()(call)()  # A peer may compile for this too.
     forward = timer.flushed(torch.no_grad()(call))
     both = timer.flushed(lambda: torch.autograd.grad(call(), leaves, grad_output))
     return output, f"{forward:7.2f} | {both:6.2f} | {kept:8.0f}"

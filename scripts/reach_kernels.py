@@ -10,6 +10,7 @@ import argparse
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -17,8 +18,10 @@ import torch
 from torch import Tensor
 
 import deltarelay as dr
+from deltarelay import _native
 from deltarelay._cli.bench import implementations
 from deltarelay._cli.workloads import Shape, make_inputs
+from deltarelay._context import context_over
 
 Results = Iterator[Tensor]
 RULES: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
@@ -88,6 +91,16 @@ def delta_rule_general(device: str) -> Results:
 def delta_rule_hopper(device: str) -> Results:
     for rule in RULES:
         yield from delta_rule(Inputs(device, torch.bfloat16), rule, 128, 128, 1100)
+        yield from delta_rule(Inputs(device, torch.bfloat16), rule, 64, 136, 150)
+
+
+def mixer(device: str) -> Results:
+    """Hopper's forward applies the norm, and its backward finds the states at the cuts."""
+    make = Inputs(device, torch.bfloat16)
+    inputs = [make.normal(1, 1100, *shape) for shape in ((512,), (2,), (2,), (2, 128))]
+    weights = {"conv_weight": make.normal(512, 4), "norm_weight": make.floats(128), "A_log": make.floats(2)}
+    call: Callable[..., Any] = partial(dr.delta_mixer, key_heads=1, cu_seqlens=make.indices([0, 70, 1095]))
+    yield from differentiated(lambda *x: call(*x, **weights)[0], inputs)
 
 
 def delta_rule_parts(device: str) -> Results:
@@ -96,6 +109,36 @@ def delta_rule_parts(device: str) -> Results:
         inputs = make_inputs(shape, "mixed", device=device)
         yield from differentiated(implementations.ours(shape, device), inputs)
         yield from differentiated(implementations.ours_as_rank(shape, device, 1, 3, "auto"), inputs)
+
+
+def delta_rule_gains(device: str) -> Results:
+    """float16 values and norms so small that both families multiply them."""
+    make = Inputs(device, torch.float16)
+    for rule, size in itertools.product(RULES, (32, 128)):
+        q, k, v, g, beta = make.tokens(rule, 1, 100, size, size)
+        call = partial(RULES[rule][0], use_qk_l2norm_in_kernel=True, output_final_state=True)
+        yield from differentiated(call, [q / 64, k / 64, v / 64, g, beta])
+
+
+def delta_rule_yields(device: str) -> Results:
+    """A few more chains than an H100 has multiprocessors."""
+    for shape in (Shape("gdn", (1000, 100), 68, 136), Shape("kda", (1100,), 136, 136)):
+        yield from differentiated(implementations.ours(shape, device), make_inputs(shape, "mixed", device=device))
+
+
+def ranks(device: str) -> Results:
+    """The kernels that upload tables and compare the ranks' calls, and the spoiling of results where those differ."""
+
+    def run(communicator: Any, scales: Sequence[float]) -> list[Tensor]:
+        context = context_over(communicator, torch.tensor([0, 30, 100]), watch_calls=True, check_calls=False)
+        inputs = Inputs(device, torch.bfloat16).tokens("gdn", 1, 50, 32, 32)
+        output = RULES["gdn"][0](*inputs, scale=scales[communicator.rank], cp_context=context)[0]
+        return [output.cpu().nan_to_num()]
+
+    for scales in ((1, 1), (1, 2)):
+        with ThreadPoolExecutor(2) as pool:
+            for results in pool.map(partial(run, scales=scales), _native.thread_communicators(2, 60)):
+                yield from results
 
 
 def convolve(make: Inputs, channels: int, width: int) -> Results:
@@ -185,6 +228,10 @@ FAMILIES = {
         delta_rule_general,
         delta_rule_hopper,
         delta_rule_parts,
+        delta_rule_gains,
+        delta_rule_yields,
+        mixer,
+        ranks,
         convolution,
         norm,
         logprobs,

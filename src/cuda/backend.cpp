@@ -11,6 +11,12 @@ struct Fastest {
   static std::size_t range_summary_bytes(const DeltaRuleProblem& problem) {
     return choose(problem).range_summary_bytes(problem);
   }
+  static CutStateSize cut_state_size(const DeltaRuleProblem& problem) {
+    return choose(problem).cut_state_size(problem);
+  }
+  static bool takes_norm(const DeltaRuleProblem& problem, const GatedNormInputs& norm) {
+    return choose(problem).take_norm(problem, norm);
+  }
 
   template <class Params>
   static std::size_t workspace_bytes(const Params& params) {

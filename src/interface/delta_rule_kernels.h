@@ -10,6 +10,11 @@
 
 namespace deltarelay {
 
+struct CutStateSize {
+  std::size_t bytes = 0;  ///< 0 where there are none, or too many to be worth keeping.
+  std::size_t most = 0;   ///< For any tokens, documents and options.
+};
+
 class DeltaRuleKernels {
  public:
   virtual ~DeltaRuleKernels() = default;
@@ -21,6 +26,12 @@ class DeltaRuleKernels {
 
   /// The size of `SharedSummary::ranges`, or 0 where these kernels have nothing to share.
   [[nodiscard]] virtual std::size_t range_summary_bytes(const DeltaRuleProblem& /*problem*/) const { return 0; }
+
+  [[nodiscard]] virtual CutStateSize cut_state_size(const DeltaRuleProblem& /*problem*/) const { return {}; }
+  /// Whether a forward can apply this norm to its output, with the bits that the norm's own kernels would give.
+  [[nodiscard]] virtual bool take_norm(const DeltaRuleProblem& /*problem*/, const GatedNormInputs& /*norm*/) const {
+    return false;
+  }
 
   /// The most workspace that cutting documents adds to a forward or a state summary with `batch_invariant`, for at most
   /// these tokens and documents.

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "deltarelay/norm.h"
 #include "deltarelay/tensor.h"
 
 namespace deltarelay {
@@ -75,6 +76,11 @@ struct DeltaRuleForwardParams {
   bool save_for_backward = false;
   Buffer saved;            ///< `saved_bytes(problem)` where `save_for_backward`, in a format that the back end chooses.
   Buffer range_summaries;  ///< Optional: from a `SharedSummary` of this problem.
+  /// Optional, of `cut_state_size`: the states at which the kernels cut documents. The pass writes them, or
+  /// `reads_cut_states` that one on the same inputs wrote, which spares it its summaries.
+  Buffer cut_states;
+  bool reads_cut_states = false;
+  GatedNormInputs norm;  ///< Optional, where the kernels `take_norm`: `output` has been through it.
 };
 
 /// Every gradient has the shape and type of its input, and is overwritten in full.

@@ -3,6 +3,7 @@
 #include "deltarelay/context.h"
 #include "ops/comparison.h"
 #include "ops/delta_rule_checks.h"
+#include "ops/mixer_recurrence.h"
 #include "ops/staging.h"
 #include "parallel/delta_rule/executor.h"
 #include "parallel/delta_rule/ulysses.h"
@@ -33,10 +34,21 @@ void run_on_shard(Params& params, const Documents& documents, Launcher& launcher
   staging.finish();
 }
 
+template <class Call>
+auto params_of(const Call& call, const CheckedInputs& inputs) {
+  auto params = inputs.params(call);
+  if constexpr (std::is_same_v<Call, MixerRecurrence>) {
+    params.cut_states = call.cut_states;
+    params.reads_cut_states = call.reads_cut_states;
+    params.norm = call.norm;
+  }
+  return params;
+}
+
 /// Checks the rest of a call, and returns the function that issues its steps.
 template <class Call>
 auto steps_of(const Call& call, const CheckedInputs& inputs) {
-  return [&documents = inputs.documents(), checked = inputs.params(call)](Launcher& launcher) {
+  return [&documents = inputs.documents(), checked = params_of(call, inputs)](Launcher& launcher) {
     auto params = checked;
     if (!documents.host_boundaries.empty()) params.problem.cu_seqlens = launcher.upload(documents.host_boundaries);
     if constexpr (requires { params.saved; }) {  // Only a forward or a backward can have a context.
@@ -111,12 +123,26 @@ StateShape state_shape(const StateGradientSummary& call) { return CheckedInputs(
 std::size_t saved_bytes(const DeltaRuleForward& call) { return CheckedInputs(call).saved_bytes(); }
 SavedSize saved_size(const DeltaRuleForward& call) { return CheckedInputs(call).saved_size(); }
 
+CutStateSize cut_state_size(const DeltaRuleForward& call) {
+  if (call.inputs.context != nullptr) return {};
+  const CheckedInputs inputs(call);
+  return backend_for(inputs.checker(), inputs.keys()).delta_rule.cut_state_size(inputs.problem());
+}
+
+bool takes_norm(const DeltaRuleForward& call, const GatedNormInputs& norm) {
+  if (call.inputs.context != nullptr) return false;
+  const CheckedInputs inputs(call);
+  return backend_for(inputs.checker(), inputs.keys()).delta_rule.take_norm(inputs.problem(), norm);
+}
+
 std::size_t workspace_bytes(const DeltaRuleForward& call, int threads) { return measure_delta_rule(call, threads); }
+std::size_t workspace_bytes(const MixerRecurrence& call, int threads) { return measure_delta_rule(call, threads); }
 std::size_t workspace_bytes(const DeltaRuleBackward& call, int threads) { return measure_delta_rule(call, threads); }
 std::size_t workspace_bytes(const StateSummary& call, int threads) { return measure_delta_rule(call, threads); }
 std::size_t workspace_bytes(const StateGradientSummary& call, int threads) { return measure_delta_rule(call, threads); }
 
 void run(const DeltaRuleForward& call, const Execution& execution) { launch_delta_rule(call, execution); }
+void run(const MixerRecurrence& call, const Execution& execution) { launch_delta_rule(call, execution); }
 void run(const DeltaRuleBackward& call, const Execution& execution) { launch_delta_rule(call, execution); }
 void run(const StateSummary& call, const Execution& execution) { launch_delta_rule(call, execution); }
 void run(const StateGradientSummary& call, const Execution& execution) { launch_delta_rule(call, execution); }

@@ -13,6 +13,7 @@
 #include "deltarelay/context.h"
 #include "deltarelay/convolution.h"
 #include "ops/comparison.h"
+#include "ops/mixer_recurrence.h"
 #include "parallel/context_state.h"
 
 namespace deltarelay {
@@ -47,6 +48,7 @@ auto asked(const Call& call, Ask ask) {
 }
 
 constexpr auto kSavedBytes = [](const auto& call) { return saved_bytes(call); };
+constexpr auto kCutStateSize = [](const auto& call) { return cut_state_size(call); };
 constexpr auto kStateShape = [](const auto& call) { return state_shape(call); };
 
 /// A call whose sizes have passed validation.
@@ -107,7 +109,7 @@ class Mixer {
   [[nodiscard]] std::size_t saved_bytes() const {
     Arena arena = unallocated(1);
     const ConvolutionForward first = saving_convolution(arena);
-    if (!inputs_.options.recompute) static_cast<void>(saving_recurrence(first.output, arena));
+    static_cast<void>(first_recurrence(first.output, {}, arena));
     return arena.bytes();
   }
 
@@ -115,7 +117,10 @@ class Mixer {
     if (inputs_.context != nullptr) check_.fail("context must be absent for saved_size, got one");
     const std::size_t element = element_bytes(inputs_.qkv.dtype);
     SavedSize size{.per_token = element * inputs_.qkv.shape[2], .fixed = Arena::kStep};
-    if (inputs_.options.recompute) return size;
+    if (inputs_.options.recompute) {
+      size.fixed += asked(recurrence(inputs_.qkv), kCutStateSize).most;
+      return size;
+    }
     const SavedSize own = asked(recurrence(inputs_.qkv), [](const auto& call) { return deltarelay::saved_size(call); });
     size.per_token += element * inputs_.gate.shape[2] * inputs_.gate.shape[3] + own.per_token;
     size.fixed += 2 * Arena::kStep + own.fixed;
@@ -133,13 +138,21 @@ class Mixer {
     Arena saved(call.saved);
     ConvolutionForward first = saving_convolution(call.save_for_backward ? saved : scratch);
     first.final_state = call.final_conv_state;
-    DeltaRuleForward second = recurrence(first.output);
+    MixerRecurrence second{recurrence(first.output)};
     second.output = call.output;
-    if (call.save_for_backward && !inputs_.options.recompute) second = saving_recurrence(first.output, saved);
+    if (call.save_for_backward) second = first_recurrence(first.output, call.output, saved);
     second.final_state = call.final_state;
+    const GatedNormForward third{.inputs = norm(second.output), .output = call.output};
     use(first);
+    // Where the recurrence's own output is kept as well, the norm is quicker in a pass of its own.
+    const bool fused = second.output.data == call.output.data &&
+                       asked(second, [&](const auto& own) { return takes_norm(own, third.inputs); });
+    if (fused) {
+      asked(third, [](const auto& own) { return workspace_bytes(own); });  // For its checks.
+      second.norm = third.inputs;
+    }
     use(second);
-    use(GatedNormForward{.inputs = norm(second.output), .output = call.output});
+    if (!fused) use(third);
   }
 
   template <class Use>
@@ -153,7 +166,8 @@ class Mixer {
     const bool recompute = inputs_.options.recompute;
     Arena saved(call.saved);
     const ConvolutionForward first = saving_convolution(saved);
-    const DeltaRuleForward second = saving_recurrence(first.output, recompute ? scratch : saved);
+    MixerRecurrence second = first_recurrence(first.output, {}, saved);
+    if (recompute) second = {saving_recurrence(first.output, scratch), second.cut_states, true};
     const TensorView grad_recurrence = recompute ? second.output : scratch.take_like(inputs_.gate);
     const TensorView grad_convolution = scratch.take_like(inputs_.qkv);
     const auto [grad_q, grad_k, grad_v] = heads_of(grad_convolution);
@@ -219,6 +233,15 @@ class Mixer {
   ConvolutionForward saving_convolution(Arena& arena) const { return saving(convolution(), inputs_.qkv, arena); }
   DeltaRuleForward saving_recurrence(const TensorView& qkv, Arena& arena) const {
     return saving(recurrence(qkv), inputs_.gate, arena);
+  }
+
+  /// The forward's, where a backward follows. Of one that the backward repeats, only the states at its cuts are kept.
+  MixerRecurrence first_recurrence(const TensorView& qkv, const TensorView& output, Arena& arena) const {
+    if (!inputs_.options.recompute) return {saving_recurrence(qkv, arena)};
+    MixerRecurrence call{recurrence(qkv)};
+    call.output = output;
+    call.cut_states = arena.take_buffer(asked(call, kCutStateSize).bytes);
+    return call;
   }
 
   Checker check_;

@@ -12,6 +12,17 @@ def test_regimes(device, rule, regime, dtype):
     check(make_case(device, rule, [1024], regime, heads=(2, 4), dtype=dtype))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("regime", REGIMES)
+@pytest.mark.parametrize(
+    ("sizes", "dtype"),
+    [((96, 192), "bf16"), ((64, 64), "bf16"), ((128, 256), "bf16"), ((128, 64), "bf16"), ((80, 136), "fp16")],
+    ids=str,
+)
+def test_regimes_at_other_sizes(rule, regime, sizes, dtype):
+    check(make_case("cuda", rule, [1024], regime, heads=(2, 4), sizes=sizes, dtype=dtype))
+
+
 @pytest.mark.parametrize("regime", ["typical", "persistent"])
 def test_regimes_without_states(device, rule, regime):
     """A random entry state is exact and large, and would make the errors look smaller."""
@@ -26,7 +37,7 @@ def test_head_sizes(device, rule, sizes, dtype):
     check(make_case(device, rule, [70, 91], heads=(2, 2), sizes=sizes, dtype=dtype))
 
 
-@pytest.mark.parametrize("heads", [(1, 1), (3, 3), (1, 3), (2, 8)], ids=str)
+@pytest.mark.parametrize("heads", [(1, 1), (3, 3), (1, 3), (2, 8), (1, 11), (2, 32)], ids=str)
 def test_grouped_value_heads(device, rule, heads):
     check(make_case(device, rule, [130], heads=heads))
 

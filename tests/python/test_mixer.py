@@ -110,6 +110,17 @@ def test_the_bits_are_those_of_the_three_ops(device, rule, dtype, rows, boundari
         assert torch.equal(mixer(cu_seqlens=cu_seqlens, recompute=recompute)(**inputs)[0], got["output"])
 
 
+@both_modes
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_the_bits_are_the_same_over_many_ranges(rule, dtype, recompute):
+    inputs = make_inputs("cuda", rule, dtype, (128, 128), (1, 20_000), heads=(2, 16))
+    cu_seqlens = torch.tensor([0, 5, 17_001, 17_001, 19_970])
+    with poisoned_allocations():
+        got = with_gradients(mixer(cu_seqlens=cu_seqlens, recompute=recompute), inputs)
+    assert_same_bits(got, with_gradients(partial(by_three_ops, cu_seqlens=cu_seqlens), inputs))
+
+
 def test_views_into_one_projection(device, rule):
     inputs = make_inputs(device, rule, "bf16", (128, 128), (4, 33))
     flat = [inputs[name].flatten(2) for name in BY_TOKEN]

@@ -84,9 +84,10 @@ class ChannelGate {
     return gradient;
   }
 
-  DELTARELAY_DEVICE void store(const TokenTensor& tensor, const Chunk& chunk, int b, const Block& gradient) const {
+  DELTARELAY_DEVICE void store(const TokenTensor& tensor, int head, const Chunk& chunk, int b,
+                               const Block& gradient) const {
     const int64_t channel_stride = kWhole ? 1 : tensor.channel_stride;
-    const int64_t first = offset_of(tensor, chunk, head_, b * kBlock + block_column(0)) + channel_ * channel_stride;
+    const int64_t first = offset_of(tensor, chunk, head, b * kBlock + block_column(0)) + channel_ * channel_stride;
     const auto write = [&]<class E>(E* data) {
       DELTARELAY_UNROLL
       for (int e = 0; e < 8; ++e) {

@@ -24,6 +24,12 @@ class FamilyKernels final : public DeltaRuleKernels {
   [[nodiscard]] std::size_t range_summary_bytes(const DeltaRuleProblem& problem) const override {
     return Family::range_summary_bytes(problem);
   }
+  [[nodiscard]] CutStateSize cut_state_size(const DeltaRuleProblem& problem) const override {
+    return Family::cut_state_size(problem);
+  }
+  [[nodiscard]] bool take_norm(const DeltaRuleProblem& problem, const GatedNormInputs& norm) const override {
+    return Family::takes_norm(problem, norm);
+  }
   [[nodiscard]] std::size_t most_cut_bytes(const DeltaRuleProblem& problem) const override {
     return cuda::most_cut_bytes(problem);
   }

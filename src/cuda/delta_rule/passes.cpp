@@ -10,10 +10,6 @@ namespace {
 constexpr int kMaxWaves = 4;
 constexpr int kLaunches = 4;  ///< The time of a cut's launches, in chunks.
 
-StateTensor take_states(const Problem& problem, int count, int columns, Arena& arena) {
-  return state_tensor(arena.take_tensor(DType::float32, {}, {count, problem.value_heads, problem.key_dim, columns}));
-}
-
 Summaries take_summaries(const Problem& problem, const DeltaRuleProblem& source, Flow flow, int per_range,
                          Arena& arena) {
   const int count = problem.schedule.cuts_documents() ? per_range * problem.schedule.ranges : 0;
@@ -30,6 +26,10 @@ Problem in_parts(Problem problem, int parts) {
 }
 
 }  // namespace
+
+StateTensor take_states(const Problem& problem, int count, int columns, Arena& arena) {
+  return state_tensor(arena.take_tensor(DType::float32, {}, {count, problem.value_heads, problem.key_dim, columns}));
+}
 
 int choose_ranges(const Problem& problem, int blocks_per_range, int resident_blocks) {
   // Times count chunks. A cut costs two more launches, and a summary that runs until the state has faded.

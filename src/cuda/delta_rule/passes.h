@@ -15,6 +15,8 @@ namespace deltarelay::cuda {
 /// at once. It depends on sizes alone.
 int choose_ranges(const Problem& problem, int blocks_per_range, int resident_blocks);
 
+StateTensor take_states(const Problem& problem, int count, int columns, Arena& arena);
+
 std::size_t range_summary_bytes(const Problem& problem, const DeltaRuleProblem& source, int parts);
 
 /// For every family. None has more than two resident blocks for each multiprocessor, or one and four parts.

@@ -2,6 +2,7 @@
 #include "cuda/delta_rule/reductions.h"
 #include "cuda/device/gains.cuh"
 #include "cuda/device/launch.cuh"
+#include "interface/row_offsets.h"
 
 namespace deltarelay::cuda {
 namespace {
@@ -190,6 +191,26 @@ __global__ void __launch_bounds__(kWarpgroup) peak_kernel(const __grid_constant_
   }
 }
 
+constexpr int kSumThreads = 256;
+
+/// A warp for each token.
+__global__ void __launch_bounds__(kSumThreads) head_sum_kernel(const __grid_constant__ HeadSumArguments arguments) {
+  const auto& [parts, sum, row_tokens, tokens] = arguments;
+  const int token = block_index() * (kSumThreads / kWarp) + thread_index() / kWarp;
+  if (token >= tokens) return;
+  const Chunk place{.batch = token / row_tokens, .token = token % row_tokens};
+  const int count = parts.heads / sum.heads;
+  for (int index = lane_index(); index < sum.heads * sum.width; index += kWarp) {
+    const int head = index / sum.width;
+    const int channel = index % sum.width;
+    const int64_t first = offset_of(parts, place, head * count, 0, channel);
+    float total = 0;
+    for (int part = 0; part < count; ++part)
+      total += load_float(parts.data, parts.dtype, first + part * parts.head_stride);
+    store_float(sum.data, sum.dtype, offset_of(sum, place, head, 0, channel), total);
+  }
+}
+
 constexpr int kShareThreads = 1024;
 
 struct ShareMemory {
@@ -243,6 +264,11 @@ void find_peaks(const PeakArguments& arguments, void* stream) {
   const Problem& problem = arguments.problem;
   fill_zero(arguments.peaks, sizeof(Peaks) * problem.schedule.documents * problem.value_heads, stream);
   launch(peak_kernel, {int64_t{problem.schedule.slots} * problem.value_heads, kWarpgroup, 0}, arguments, stream);
+}
+
+void sum_heads(const HeadSumArguments& arguments, void* stream) {
+  if (arguments.parts.heads == 0) return;
+  launch(head_sum_kernel, {divide_up(arguments.tokens, kSumThreads / kWarp), kSumThreads, 0}, arguments, stream);
 }
 
 void sum_parameter_shares(const ParameterArguments& arguments, void* stream) {

@@ -25,6 +25,15 @@ struct PeakArguments {
 
 void find_peaks(const PeakArguments& arguments, void* stream);
 
+struct HeadSumArguments {
+  TokenTensor parts;  ///< With a whole number of neighbouring heads for each of `sum`; or absent.
+  TokenTensor sum;
+  int row_tokens = 0;
+  int tokens = 0;
+};
+
+void sum_heads(const HeadSumArguments& arguments, void* stream);
+
 struct ParameterArguments {
   const float* a_log_shares = nullptr;  ///< [shares, heads, channels]
   const float* dt_bias_shares = nullptr;

@@ -39,6 +39,22 @@ struct Piece {
   [[nodiscard]] DELTARELAY_DEVICE Chunk chunk(int step, Flow flow) const {
     return chunk(flow == Flow::forward ? step : chunks() - 1 - step);
   }
+  /// Drops up to `count` chunks from the start of a flow, and returns how many more there are to drop.
+  DELTARELAY_DEVICE int drop(int count, Flow flow) {
+    const int dropped = min(count, chunks());
+    if (dropped == 0) return count;
+    if (flow == Flow::forward) {
+      token += dropped * kChunk;
+      flat += dropped * kChunk;
+      tokens = max(tokens - dropped * kChunk, 0);
+      slot += dropped;
+      starts_document = false;
+    } else {
+      tokens = (chunks() - dropped) * kChunk;
+      ends_document = false;
+    }
+    return count - dropped;
+  }
   /// Whether the flow begins or stops within this piece.
   [[nodiscard]] DELTARELAY_DEVICE bool opens(Flow flow) const {
     return flow == Flow::forward ? starts_document : ends_document;

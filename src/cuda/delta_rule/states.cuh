@@ -16,6 +16,9 @@ struct Matrix {
 
   [[nodiscard]] DELTARELAY_DEVICE bool present() const { return rows > 0; }
   [[nodiscard]] DELTARELAY_DEVICE Matrix transposed() const { return {data, column_stride, row_stride, columns, rows}; }
+  [[nodiscard]] DELTARELAY_DEVICE Matrix from_column(int first) const {
+    return present() ? Matrix{data + first * column_stride, row_stride, column_stride, rows, columns - first} : *this;
+  }
   [[nodiscard]] DELTARELAY_DEVICE float get(int row, int column) const {
     return row < rows && column < columns ? data[row * row_stride + column * column_stride] : 0;
   }
@@ -40,8 +43,8 @@ DELTARELAY_DEVICE Matrix outflow_of(const Boundaries& boundaries, const Piece& p
   return piece.closes(flow) ? matrix_of(boundaries.document_outflow, piece.document, head) : Matrix{};
 }
 
-/// A warp's 16 rows, from `row` on, of a matrix of up to 64 `kTiles` columns, or with `kWhole` of just so many.
-template <int kTiles, bool kWhole = false>
+/// A warp's 16 rows, from `row` on, of a matrix of up to 64 `kTiles` columns.
+template <int kTiles>
 struct WarpRows {
   Strip strips[kTiles];
 
@@ -62,7 +65,7 @@ struct WarpRows {
     for (int octet = 0; octet < kTiles * kTile / 8; ++octet, place = opaque(place + 8 * matrix.column_stride)) {
       DELTARELAY_UNROLL
       for (int e = 0; e < 4; ++e) {
-        if (!kWhole && (row + 8 * (e / 2) >= matrix.rows || column + 8 * octet + e % 2 >= matrix.columns)) continue;
+        if (row + 8 * (e / 2) >= matrix.rows || column + 8 * octet + e % 2 >= matrix.columns) continue;
         visitor(strips[octet / 8][octet / 2 % kTileBlocks][octet % 2 * 4 + e],
                 place[8 * (e / 2) * matrix.row_stride + e % 2 * matrix.column_stride]);
       }
@@ -83,7 +86,7 @@ struct WarpRows {
   DELTARELAY_DEVICE void set_identity(int row, int size, float diagonal) {
     row = opaque(row + block_row(0));
     const int distance = row - block_column(0);
-    const RowValues own = {kWhole || row < size ? diagonal : 0, kWhole || row + 8 < size ? diagonal : 0};
+    const RowValues own = {row < size ? diagonal : 0, row + 8 < size ? diagonal : 0};
     visit([&](Block& block, int column) {
       block = make_block(
           [&](int e) { return distance == column + e % 2 + 8 * (e / 4 - row_half(e)) ? own[row_half(e)] : 0.0F; });

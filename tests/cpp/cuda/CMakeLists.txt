@@ -40,7 +40,8 @@ function(deltarelay_wrap_kernels target name)
   target_sources(${target} PRIVATE ${wrapper})
 endfunction()
 
-add_executable(deltarelay_emulated_cuda_tests emulated_test.cpp machine_test.cpp schedule_test.cpp workspace_test.cpp)
+add_executable(deltarelay_emulated_cuda_tests emulated_test.cpp hopper_scan_test.cpp machine_test.cpp schedule_test.cpp
+  workspace_test.cpp)
 deltarelay_emulate(deltarelay_emulated_cuda_tests
   ${DELTARELAY_CUDA_HOST_SOURCES} ${DELTARELAY_CUDA_GENERAL_SOURCES} ${DELTARELAY_CUDA_FOLD_SOURCES}
   ${DELTARELAY_CUDA_HOPPER_HOST_SOURCES} ${DELTARELAY_CUDA_HOPPER_SOURCES})

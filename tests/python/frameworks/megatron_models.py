@@ -139,7 +139,9 @@ class LatentReference(DotProductAttention):
 
 
 def replace_transformer_engine():
-    """Latent attention compares with these two classes, which are None without it."""
+    """Latent attention compares with these two classes, which are None without it. Its linear layers also copy a slice,
+    as NCCL needs."""
+    multi_latent_attention._up_proj_input = lambda _, x: x.contiguous()
     vars(multi_latent_attention).update(QuantizedTensor=(), TELinear=ReplicatedLinear)
 
 

@@ -185,7 +185,8 @@ DELTARELAY_DEVICE void key_tile_gradients(const Task& task, int tile, Stream& st
       [&](int b) { return keys.load_transposed(b, task.warp); },
       [&](int b, const Block& grad_log_decay) {
         const Block gradient = gate.backward(grad_log_decay, task.chunk, b, arguments.gradients, task.chunk.slot);
-        if (arguments.problem.decay_per_channel) return gate.store(arguments.gradients.g, task.chunk, b, gradient);
+        if (arguments.problem.decay_per_channel)
+          return gate.store(arguments.gradients.g, task.head, task.chunk, b, gradient);
         const float sum = column_sums(gradient, Block{});
         if (column_of_sum() < kBlock) memory.gate_sums[channel / kBlock][b * kBlock + column_of_sum()] = sum;
       });

@@ -103,6 +103,8 @@ struct BackwardPass : SummaryPass {
 struct Family {
   /// The ranges of a summary and of a scan need not agree.
   static std::size_t range_summary_bytes(const DeltaRuleProblem& /*problem*/) { return 0; }
+  static CutStateSize cut_state_size(const DeltaRuleProblem& /*problem*/) { return {}; }
+  static bool takes_norm(const DeltaRuleProblem& /*problem*/, const GatedNormInputs& /*norm*/) { return false; }
 
   static std::size_t saved_bytes(const DeltaRuleProblem& problem) {
     Arena arena;

@@ -16,13 +16,16 @@ DELTARELAY_DEVICE void compute(const BackwardContext<Memory>& context) {
   const Boundaries& boundaries = context.arguments.boundaries;
   Memory& memory = context.memory;
   const int first_row = context.role.index() * kBlock;
-  pass_empty_documents(context.problem, boundaries, context.range_index(), context.head(), first_row);
+  pass_empty_documents(context.problem, boundaries, context.range_index(), context.pane(), first_row);
   wait_for_previous_kernel();
   Rule rule(context);
   unsigned turn = 0;
   const auto next_step = [&]() -> const PieceStep& {
     memory.barriers.scalars_ready[turn % 2].wait(turn / 2);
     return memory.steps[turn % 2];
+  };
+  const auto ends = [&]() -> PieceEnds {
+    return {boundaries, context.arguments.preemption, Flow::backward, context.range_index(), context.pane(), first_row};
   };
   const auto release = [&] {
     if constexpr (kNeedsGains<typename Memory::E>) undo_gains(context, turn);
@@ -31,21 +34,20 @@ DELTARELAY_DEVICE void compute(const BackwardContext<Memory>& context) {
   };
   while (next_step().chunk.length != 0) {
     State grad_state;
-    grad_state.load(
-        inflow_of(boundaries, memory.steps[turn % 2].piece(), Flow::backward, context.range_index(), context.head())
-            .transposed(),
-        first_row, 0, turn_gains(memory, turn).gradients);
+    ends().load(grad_state, memory.steps[turn % 2], turn == 0 && memory.stint.first_turn > 0,
+                turn_gains(memory, turn).gradients);
     for (;; next_step()) {
       rule.step(turn, grad_state);
       if (memory.steps[turn % 2].last) break;
       release();
     }
-    const Piece piece = memory.steps[turn % 2].piece();
+    const PieceStep last = memory.steps[turn % 2];
     const float gain = turn_gains(memory, turn).gradients;
     release();
-    grad_state.store(outflow_of(boundaries, piece, Flow::backward, context.head()).transposed(), first_row, 0,
-                     inverse_of(gain));
+    ends().store(grad_state, last, gain);
   }
+  BackwardStint::settle();
+  memory.stint.leave(context.arguments.preemption);
 }
 
 /// A `Rule` has the type of its Memory, and  `step(turn, grad_state)` .
@@ -55,18 +57,27 @@ __global__ void __launch_bounds__(kThreads, 1) backward_kernel(const __grid_cons
   const Problem& problem = arguments.problem;
   const BackwardContext<Memory> context{arguments, problem, shared_memory<Memory>(), Role::of_this_warp()};
   if (thread_index() == 0) {
-    context.memory.head = block_index() % problem.value_heads;
-    context.memory.range_index = block_index() / problem.value_heads;
+    BackwardStint& stint = context.memory.stint;
+    stint = {};
+    stint.draw(arguments.preemption, BackwardStint::kParkingWarps);
+    context.memory.pane = stint.chain % panes_of(problem);
+    context.memory.range_index = stint.chain / panes_of(problem);
     context.memory.barriers.initialize();
   }
 
   zero_padding(problem.schedule, arguments.gradients);
+  if (problem.key_dim <= kTile || problem.value_dim % kHeadDim != 0) {  // Not every tile of a state was saved.
+    DELTARELAY_NO_UNROLL
+    for (int i = 0; i < 4; ++i) clear_tail<kThreads>(context.memory.state[i / 2][i % 2], 0);
+    fence_shared_for_async();
+  }
   __syncthreads();
+  if (context.memory.stint.chain < 0) return;
 
   if (context.role.group == 2) {
     shrink_registers<kMoverRegisters>();
     const Range range(problem.schedule, context.range_index());
-    const BackwardCursor cursor(range);
+    const BackwardCursor cursor(range, context.memory.stint);
     if (context.role.warp == 0) {
       load_inputs(context, cursor);
     } else if (context.role.warp == 1) {
@@ -87,10 +98,9 @@ void launch_backward(const BackwardArguments& arguments, void* stream) {
   const Problem& problem = arguments.problem;
   choose_arriving_lanes(stream);
   const bool follows_fold = problem.schedule.cuts_documents();
+  const int64_t blocks = int64_t{problem.schedule.ranges} * panes_of(problem) + arguments.preemption.spare_blocks();
   launch(problem.k.dtype == DType::bfloat16 ? backward_kernel<Rule<Bfloat16>> : backward_kernel<Rule<Float16>>,
-         {int64_t{problem.schedule.ranges} * problem.value_heads, kThreads, sizeof(typename Rule<Bfloat16>::Memory),
-          follows_fold},
-         arguments, stream);
+         {blocks, kThreads, sizeof(typename Rule<Bfloat16>::Memory), follows_fold}, arguments, stream);
 }
 
 }  // namespace deltarelay::cuda::hopper

@@ -52,7 +52,9 @@ class ChannelDecayRule {
         [&](int b) { return q.load_transposed(b, role.warp); }, [&](int b) { return k.load_transposed(b, role.warp); },
         [&](int b, const Block& gradient) {
           const float undo = turn_gains(memory, turn).undo();
-          own.store(gradients.g, chunk, b, own.backward(gradient * undo, chunk, b, gradients, context_.range_index()));
+          if (role.index() * kBlock >= context_.problem.key_dim) return;
+          own.store(gradients.g, memory.pane, chunk, b,
+                    own.backward(gradient * undo, chunk, b, gradients, context_.share()));
         });
     fence_shared_for_async();
     arrive_as_warp(memory.barriers.triangles_free);
@@ -65,9 +67,9 @@ class ChannelDecayRule {
   }
 
  private:
-  /// Made anew for each use, since it would take registers in between.
+  /// Made anew for each use, since it would take registers in between. A warp beyond K borrows valid decays.
   [[nodiscard]] DELTARELAY_DEVICE ChannelGate<true> gate() const {
-    return {context_.problem, context_.head(), context_.role.index() * kBlock};
+    return {context_.problem, context_.head(), min(context_.role.index() * kBlock, context_.problem.key_dim - kBlock)};
   }
 
   /// Starts to load a turn's g. After the last turn, `fallback` keeps the loads unconditional.

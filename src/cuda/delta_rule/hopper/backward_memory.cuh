@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/delta_rule/activations.cuh"
-#include "cuda/delta_rule/hopper/transfers.cuh"
+#include "cuda/delta_rule/hopper/preemption.cuh"
 
 namespace deltarelay::cuda::hopper {
 
@@ -50,6 +50,19 @@ struct BackwardBarriers {
   }
 };
 
+/// The warp that stores dq and dk learns of a stint's end `kNotice` turns ahead, before any other has looked that far.
+struct BackwardStint : Stint {
+  static constexpr int kNotice = 4;
+  static constexpr int kParkingWarps = kComputeWarps + 1;
+
+  bool last_turns[2 * kNotice];
+
+  DELTARELAY_DEVICE bool& ends_with(unsigned turn) { return last_turns[turn % (2 * kNotice)]; }
+
+  /// A chain may run out before the notice does. So that warp and those that park meet before any reads `successor`.
+  DELTARELAY_DEVICE static void settle() { sync_barrier(5, (kParkingWarps + 1) * kWarp); }
+};
+
 struct TurnGains : Gains {
   bool of_norms = false;  ///< Whether any token's norm has a gain.
 
@@ -85,8 +98,9 @@ struct HeadDecayMemory : CommonTiles<Element> {
   HeadSums sums[2];
   alignas(16) float diagonal[kChunk];
   PieceStep steps[2];
-  int head;
+  int pane;
   int range_index;
+  BackwardStint stint;
   BackwardBarriers barriers;
   TurnGains gains[2];
 
@@ -118,8 +132,9 @@ struct ChannelDecayMemory : CommonTiles<Element> {
   alignas(16) float decay[kHeadDim];
   alignas(16) float diagonal[kChunk];
   PieceStep steps[2];
-  int head;
+  int pane;
   int range_index;
+  BackwardStint stint;
   BackwardBarriers barriers;
   TurnGains gains[2];
 
@@ -137,8 +152,13 @@ struct BackwardContext {
   Memory& memory;
   Role role;
 
-  [[nodiscard]] DELTARELAY_DEVICE int head() const { return memory.head; }
+  [[nodiscard]] DELTARELAY_DEVICE Pane pane() const { return Pane::at(problem, memory.pane); }
+  [[nodiscard]] DELTARELAY_DEVICE int head() const { return pane().head; }
   [[nodiscard]] DELTARELAY_DEVICE int range_index() const { return memory.range_index; }
+  /// Of the gradients of the gate's parameters.
+  [[nodiscard]] DELTARELAY_DEVICE int share() const {
+    return (range_index() << pane_bits(problem)) + pane().column / kHeadDim;
+  }
 };
 
 /// A barrier among the two warpgroups that compute.

@@ -5,19 +5,31 @@
 
 namespace deltarelay::cuda::hopper {
 
-/// The chunks of a range, from the last to the first.
+/// The chunks of a stint, from the last to the first.
 class BackwardCursor {
  public:
-  DELTARELAY_DEVICE explicit BackwardCursor(const Range& range) : range_(range) { advance(); }
+  DELTARELAY_DEVICE BackwardCursor(const Range& range, BackwardStint& stint) : range_(range), stint_(stint) {
+    for (int done = stint.first_turn; index_ < 0 && documents_ < range_.documents(); index_ = piece_.chunks() - 1) {
+      piece_ = range_.piece(documents_++, Flow::backward);
+      done = piece_.drop(done, Flow::backward);
+    }
+  }
 
   [[nodiscard]] DELTARELAY_DEVICE bool valid() const { return index_ >= 0; }
   [[nodiscard]] DELTARELAY_DEVICE Chunk chunk() const { return piece_.chunk(index_); }
 
-  [[nodiscard]] DELTARELAY_DEVICE PieceStep step() const {
-    return valid() ? PieceStep(piece_, piece_.chunks() - 1 - index_, Flow::backward) : PieceStep{};
+  [[nodiscard]] DELTARELAY_DEVICE PieceStep step(int turn) const {
+    if (!valid()) return {};
+    PieceStep step(piece_, piece_.chunks() - 1 - index_, Flow::backward);
+    if (stint_.ends_with(turn)) step.end_stint();
+    return step;
   }
 
-  DELTARELAY_DEVICE void advance() {
+  DELTARELAY_DEVICE void leave(int turn) {
+    if (stint_.ends_with(turn)) [[unlikely]] {
+      index_ = -1;
+      return;
+    }
     for (--index_; index_ < 0 && documents_ < range_.documents(); index_ = piece_.chunks() - 1) {
       piece_ = range_.piece(documents_++, Flow::backward);
     }
@@ -25,9 +37,10 @@ class BackwardCursor {
 
  private:
   const Range& range_;
+  BackwardStint& stint_;
   Piece piece_ = {};
   int documents_ = 0;
-  int index_ = 0;
+  int index_ = -1;
 };
 
 /// Only q and k have two slots. The rest waits in the L2 cache until the turn before has read its tiles.
@@ -36,26 +49,29 @@ DELTARELAY_DEVICE void load_inputs(const BackwardContext<Memory>& context, Backw
   const BackwardArguments& arguments = context.arguments;
   Memory& memory = context.memory;
   BackwardBarriers& barriers = memory.barriers;
-  const int head = context.head();
-  const int key_head = head / context.problem.group;
-  for (int turn = 0; cursor.valid(); ++turn, cursor.advance()) {
+  const Pane pane = context.pane();
+  const int head = pane.head;
+  const Pane keys{head / context.problem.group};
+  const int state_bytes = tiles_of(context.problem.key_dim) * kTileBytes;  // Of each half of the values.
+  const int halves = pane.value_tiles(context.problem);
+  for (int turn = 0; cursor.valid(); cursor.leave(turn++)) {
     const Chunk chunk = cursor.chunk();
     barriers.keys_free[turn % 2].wait(turn / 2 - 1);
     if (is_elected()) {
       if (Memory::kPerChannel) prefetch_gates(arguments.g, context.problem.g.dtype, chunk, head);
       PhaseBarrier& loaded = barriers.keys_loaded[turn % 2];
       loaded.arrive_expecting(4 * kTileBytes);
-      load_pair(memory.k[turn % 2], arguments.k, chunk, key_head, loaded);
-      load_pair(memory.q[turn % 2], arguments.q, chunk, key_head, loaded);
+      load_pair(memory.k[turn % 2], arguments.k, chunk, keys, loaded);
+      load_pair(memory.q[turn % 2], arguments.q, chunk, keys, loaded);
 
-      const auto state = [&] { return saved_state(arguments.saved, context.problem, chunk, head); };
+      const auto state = [&] { return saved_state(arguments.saved, context.problem, chunk, pane); };
       const auto triangle = [&](int which) {
         return saved_triangle(arguments.saved, context.problem, chunk, head, which);
       };
       const int triangle_bytes = chunk.length * kRowBytes;
-      if (!chunk.starts_document) prefetch_bytes(state(), 4 * kTileBytes);
-      prefetch_pair(arguments.grad_output, chunk, head);
-      prefetch_pair(arguments.v, chunk, head);
+      if (!chunk.starts_document) prefetch_bytes(state(), halves * state_bytes);
+      prefetch_pair(arguments.grad_output, chunk, pane);
+      prefetch_pair(arguments.v, chunk, pane);
       prefetch_bytes(triangle(0), triangle_bytes);
       prefetch_bytes(triangle(1), triangle_bytes);
 
@@ -67,10 +83,13 @@ DELTARELAY_DEVICE void load_inputs(const BackwardContext<Memory>& context, Backw
       };
       if (!Memory::kPerChannel) load_triangles();
       barriers.inputs_free.wait(turn - 1);
-      barriers.inputs_loaded.arrive_expecting((chunk.starts_document ? 4 : 8) * kTileBytes);
-      if (!chunk.starts_document) load_bytes_async(memory.state, state(), 4 * kTileBytes, barriers.inputs_loaded);
-      load_pair(memory.grad_output, arguments.grad_output, chunk, head, barriers.inputs_loaded);
-      load_pair(memory.values, arguments.v, chunk, head, barriers.inputs_loaded);
+      barriers.inputs_loaded.arrive_expecting(4 * kTileBytes + (chunk.starts_document ? 0 : halves * state_bytes));
+      DELTARELAY_NO_UNROLL
+      for (int half = 0; half < halves && !chunk.starts_document; ++half) {
+        load_bytes_async(memory.state[half], state() + half * state_bytes / 2, state_bytes, barriers.inputs_loaded);
+      }
+      load_pair(memory.grad_output, arguments.grad_output, chunk, pane, barriers.inputs_loaded);
+      load_pair(memory.values, arguments.v, chunk, pane, barriers.inputs_loaded);
       if (Memory::kPerChannel) load_triangles();
     }
     __syncwarp();
@@ -80,9 +99,9 @@ DELTARELAY_DEVICE void load_inputs(const BackwardContext<Memory>& context, Backw
 template <class Memory>
 DELTARELAY_DEVICE void store_value_gradients(const BackwardContext<Memory>& context, BackwardCursor cursor) {
   BackwardBarriers& barriers = context.memory.barriers;
-  for (int turn = 0; cursor.valid(); ++turn, cursor.advance()) {
+  for (int turn = 0; cursor.valid(); cursor.leave(turn++)) {
     barriers.grad_values_ready.wait(turn);
-    store_pair(context.arguments.grad_v, context.arguments.gradients.v, cursor.chunk(), context.head(),
+    store_pair(context.arguments.grad_v, context.arguments.gradients.v, cursor.chunk(), context.pane(),
                context.memory.grad_values);
     commit_stores();
     wait_for_store_reads();
@@ -90,31 +109,40 @@ DELTARELAY_DEVICE void store_value_gradients(const BackwardContext<Memory>& cont
   }
 }
 
-/// The value heads of a key head add their dq and dk one after another, so that the sum has the same bits each time. A
-/// block waits only for the one before it in the grid, which started no later.
+/// The panes of a gang add their dq and dk one after another, so that the sum has the same bits each time. A
+/// block waits only for the one that started before it, and so they yield together.
 template <class Memory>
 DELTARELAY_DEVICE void store_key_gradients(const BackwardContext<Memory>& context, BackwardCursor cursor) {
   const BackwardArguments& arguments = context.arguments;
   Memory& memory = context.memory;
-  const int member = context.head() % context.problem.group;
-  const int key_head = context.head() / context.problem.group;
-  for (int turn = 0; cursor.valid(); ++turn, cursor.advance()) {
+  const int member = memory.pane % arguments.gang;
+  const Pane sums{memory.pane / arguments.gang};
+  BackwardStint& stint = memory.stint;
+  for (int turn = 0; cursor.valid(); cursor.leave(turn++)) {
+    const int last = turn + BackwardStint::kNotice;
+    int announced = 0;
     if (member > 0) {
-      wait_for_counter(arguments.progress + block_index() - 1, turn + 1);
+      wait_for_counter(arguments.progress + stint.block - 1, turn + 1);
       fence_all_for_async();
+      announced = stint.announced_successor(arguments.preemption);
     }
+    const bool yields = stint.yields(arguments.preemption, last + 1);
     memory.barriers.gradients_ready[turn % 2].wait(turn / 2);
-    store_pair(arguments.grad_q, arguments.gradients.q, cursor.chunk(), key_head, memory.q[turn % 2], member > 0);
-    store_pair(arguments.grad_k, arguments.gradients.k, cursor.chunk(), key_head, memory.k[turn % 2], member > 0);
+    store_pair(arguments.grad_q, arguments.gradients.q, cursor.chunk(), sums, memory.q[turn % 2], member > 0);
+    store_pair(arguments.grad_k, arguments.gradients.k, cursor.chunk(), sums, memory.k[turn % 2], member > 0);
     commit_stores();
     wait_for_store_reads();
+    if (lane_index() == 0 && (yields || stint.follows(arguments.preemption, announced, last + 1))) [[unlikely]] {
+      stint.ends_with(last) = true;
+    }
     arrive_as_warp(memory.barriers.keys_free[turn % 2]);
-    if (member + 1 == context.problem.group) continue;
+    if (member + 1 == arguments.gang) continue;
     wait_for_stores();
     fence_all_for_async();
     __syncwarp();
-    if (lane_index() == 0) publish(arguments.progress + block_index(), turn + 1);
+    if (lane_index() == 0) publish(arguments.progress + stint.block, turn + 1);
   }
+  BackwardStint::settle();
 }
 
 /// A turn's place, and the factors of each token from what the forward saved.
@@ -159,8 +187,8 @@ DELTARELAY_DEVICE void load_scalars(const BackwardContext<Memory>& context, cons
 /// What crosses the whole chunk is gamma sum(S dS'), from rounded states. Without decay dS' grows with the document,
 /// and so does that error. The gradient of the token after the chunk, less what the chunk wrote, is the same value with
 /// other errors, and takes a share where there is one and the decay is slow.
-DELTARELAY_DEVICE void head_gate_gradient(float (&gradient)[2], const HeadSums& sums, float log2_decay, bool followed,
-                                          float following) {
+DELTARELAY_DEVICE void head_gate_gradient(float (&gradient)[2], const HeadSums& sums, float log2_decay,
+                                          const GateCarry& carry) {
   constexpr float kMostShare = 0.75F;
   constexpr float kSlowChunks = 16;
   float later[2];
@@ -177,8 +205,8 @@ DELTARELAY_DEVICE void head_gate_gradient(float (&gradient)[2], const HeadSums& 
   const float all_written = __shfl_sync(kAllLanes, written[1], kWarp - 1);
   float through =
       exp2_approx(log2_decay) * lane_sum<1, kComputeWarps>(sums.state_products[lane_index() % kComputeWarps]);
-  if (followed) {
-    through += kMostShare * exp2_approx(-kSlowChunks * fabsf(log2_decay)) * (following - all_written - through);
+  if (carry.followed != 0) {
+    through += kMostShare * exp2_approx(-kSlowChunks * fabsf(log2_decay)) * (carry.following - all_written - through);
   }
   gradient[0] = shuffle_xor(later[1], kWarp - 1) + (lane_index() == 0 ? 0 : written_before) + through;
   gradient[1] = shuffle_xor(later[0], kWarp - 1) + written[0] + through;
@@ -191,23 +219,23 @@ DELTARELAY_DEVICE void move_scalars(const BackwardContext<Memory>& context, Back
   const Gradients& gradients = context.arguments.gradients;
   const int head = context.head();
   const Gate gate(problem, head);
-  float grad_bias = 0;
-  float grad_rate = 0;
-  bool followed = false;
-  float following = 0;
-  load_scalars(context, cursor.step(), 0);
+  const Stint& stint = context.memory.stint;
+  const auto parked = [&]() -> GateCarry& { return context.arguments.carries[stint.chain * kWarp + lane_index()]; };
+  GateCarry carry = !Memory::kPerChannel && stint.first_turn > 0 ? parked() : GateCarry{};
+  load_scalars(context, cursor.step(0), 0);
   for (int turn = 0; cursor.valid(); ++turn) {
     const Chunk chunk = cursor.chunk();
-    cursor.advance();
-    load_scalars(context, cursor.step(), turn + 1);
+    cursor.leave(turn);
+    load_scalars(context, cursor.step(turn + 1), turn + 1);
     context.memory.barriers.gradients_ready[turn % 2].wait(turn / 2);
     const float undo = turn_gains(context.memory, turn).undo();
     float grad_gate[2] = {};
     if constexpr (!Memory::kPerChannel) {
       head_gate_gradient(grad_gate, context.memory.sums[turn % 2],
-                         context.memory.scalars[turn % 2].log2_decay[kChunk - 1], followed, following);
-      following = __shfl_sync(kAllLanes, grad_gate[0], 0);
-      followed = !context.memory.steps[turn % 2].last;
+                         context.memory.scalars[turn % 2].log2_decay[kChunk - 1], carry);
+      carry.following = __shfl_sync(kAllLanes, grad_gate[0], 0);
+      const PieceStep& step = context.memory.steps[turn % 2];
+      carry.followed = !step.last || step.parks ? 1 : 0;
     }
     DELTARELAY_NO_UNROLL
     for (int token = 2 * lane_index(); token < min(2 * lane_index() + 2, chunk.length); ++token) {
@@ -220,24 +248,29 @@ DELTARELAY_DEVICE void move_scalars(const BackwardContext<Memory>& context, Back
         if (gate.active()) {
           float x[1] = {token_value(problem.g, chunk, head, token) + gate.bias(problem, head)};
           gate.backward(x, gradient);
-          grad_bias += gradient[0];
-          grad_rate += x[0];
+          carry.grad_bias += gradient[0];
+          carry.grad_rate += x[0];
         }
-        store_float(gradients.g.data, gradients.g.dtype, offset_of(gradients.g, chunk, head, token), gradient[0]);
+        store_float(gradients.g.data, gradients.g.dtype, offset_of(gradients.g, chunk, context.memory.pane, token),
+                    gradient[0]);
       }
       if (problem.beta_sigmoid_scale != 0)
         grad_beta *= beta_slope(problem, token_value(problem.beta, chunk, head, token));
-      store_float(gradients.beta.data, gradients.beta.dtype, offset_of(gradients.beta, chunk, head, token),
-                  grad_beta * undo);
+      store_float(gradients.beta.data, gradients.beta.dtype,
+                  offset_of(gradients.beta, chunk, context.memory.pane, token), grad_beta * undo);
     }
     __syncwarp();
   }
-  if (Memory::kPerChannel || gradients.a_log_shares == nullptr) return;
-  grad_bias = lane_sum(grad_bias);
-  grad_rate = lane_sum(grad_rate);
+  BackwardStint::settle();
+  if (!Memory::kPerChannel && stint.successor != 0) parked() = carry;
+  stint.leave(context.arguments.preemption);
+  if (Memory::kPerChannel || gradients.a_log_shares == nullptr || stint.successor != 0) return;
+  const float grad_bias = lane_sum(carry.grad_bias);
+  const float grad_rate = lane_sum(carry.grad_rate);
   if (lane_index() != 0) return;
-  gradients.dt_bias_shares[block_index()] = grad_bias;
-  gradients.a_log_shares[block_index()] = grad_rate;
+  const int place = context.share() * problem.value_heads + head;
+  gradients.dt_bias_shares[place] = grad_bias;
+  gradients.a_log_shares[place] = grad_rate;
 }
 
 }  // namespace deltarelay::cuda::hopper

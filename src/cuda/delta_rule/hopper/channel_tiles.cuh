@@ -29,6 +29,9 @@ struct ChannelTiles {
   TilePair<Bfloat16>& earlier_keys;  ///< Scratch for K-.
 };
 
+/// A channel beyond K has zeros in q and k, so any valid decay will do for it.
+DELTARELAY_DEVICE int existing_channel(int channel, int key_dim) { return min(channel, key_dim - 8 + channel % 8); }
+
 /// A thread's channels of G, counted from the start of its warp's block.
 class BlockGates {
  public:
@@ -40,7 +43,7 @@ class BlockGates {
     const int bytes = float_bytes(g.dtype);
     const auto stride = static_cast<uint32_t>(g.token_stride * bytes);
     const char* first = opaque(static_cast<const char*>(g.data) + offset_of(g, chunk, head) * bytes +
-                               (kChannels * lane_index() * bytes & ~15));
+                               (existing_channel(kChannels * lane_index(), g.width) * bytes & ~15));
     DELTARELAY_UNROLL
     for (int token = 0; token < kBlock; ++token) {
       const float4 bits =

@@ -11,52 +11,71 @@ struct OutputConsumer {
 
   /// Sends this warp's rows of the rounded state to memory. The tiles have been written and fenced.
   DELTARELAY_DEVICE static void save_state(const Turn<Config>& turn) {
-    if (turn.ticket().saved_state == nullptr || !is_elected()) return;
+    if (turn.role.group >= turn.ticket().saved_halves || !is_elected()) return;
+    const bool wide = turn.problem.key_dim > kTile;
     const int offset = turn.role.warp * kBlock * kTile;
-    DELTARELAY_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      store_bytes_async(turn.ticket().saved_state + (2 * turn.role.group + half) * kTile * kTile + offset,
-                        turn.rounded_state()[half].data + offset, kBlock * kRowBytes);
-    }
+    uint16_t* first = turn.ticket().saved_state + (wide ? 2 : 1) * turn.role.group * kTile * kTile + offset;
+    store_bytes_async(first, turn.rounded_state()[0].data + offset, kBlock * kRowBytes);
+    if (wide) store_bytes_async(first + kTile * kTile, turn.rounded_state()[1].data + offset, kBlock * kRowBytes);
     commit_stores();
   }
 
-  /// Returns whether the piece has ended.
+  /// Returns whether the piece has ended. The turn's ticket outlasts the next turn.
   DELTARELAY_DEVICE static bool step(const Turn<Config>& turn, State& state, float gain) {
+    NormRows<Config> rows(turn, turn.number);
     const auto save = [&] { save_state(turn); };
+    const auto request_gates = [&] {
+      if constexpr (Config::kNorms) rows.request_gates();
+    };
     Strip output;
-    forward_step(turn, state, output, turn.saving(), save, gain);
+    forward_step(turn, state, output, turn.saving(), save, request_gates, gain);
     for (Block& block : output) block = block * inverse_of(gain);
     const bool last = turn.ticket().step.last;
     store_columns(turn.stage().values[turn.role.group], turn.role.warp, output);
     fence_shared_for_async();
     wait_for_store_reads();
+    turn.release();
+    if constexpr (Config::kNorms) rows.run();
     return last;
   }
 
+  /// A warpgroup beyond V keeps step, and takes no share of shared memory's bandwidth.
+  DELTARELAY_DEVICE static void stand_by(Turn<Config> turn) {
+    for (; turn.exists(); ++turn.number) {
+      turn.wait_until_prepared();
+      turn.complete_inverse();
+      wait_for_store_reads();
+      turn.release();
+    }
+    turn.memory.stint.leave(turn.arguments.preemption);
+  }
+
+  DELTARELAY_DEVICE static PieceEnds ends(const Turn<Config>& turn) {
+    return {turn.arguments.boundaries, turn.arguments.preemption, Flow::forward, turn.range_index(), turn.pane(),
+            turn.first_row()};
+  }
+
   DELTARELAY_DEVICE static void run(Turn<Config> turn) {
-    const Boundaries& boundaries = turn.arguments.boundaries;
-    pass_empty_documents(turn.problem, boundaries, turn.range_index(), turn.head(), turn.first_row());
+    pass_empty_documents(turn.problem, turn.arguments.boundaries, turn.range_index(), turn.pane(), turn.first_row());
     wait_for_previous_kernel();
+    if (turn.role.group >= turn.pane().value_tiles(turn.problem)) return stand_by(turn);
     for (; turn.exists(); ++turn.number) {
       const float gain =
           gains_of<E>(turn.arguments.peaks, turn.problem, turn.ticket().step.document, turn.head()).values;
       State state;
-      state.load(inflow_of(boundaries, turn.ticket().step.piece(), Flow::forward, turn.range_index(), turn.head())
-                     .transposed(),
-                 turn.first_row(), 0, gain);
-      for (; !step(turn, state, gain); ++turn.number) turn.release();
-      const Piece piece = turn.ticket().step.piece();
-      turn.release();
-      state.store(outflow_of(boundaries, piece, Flow::forward, turn.head()).transposed(), turn.first_row(), 0,
-                  inverse_of(gain));
+      ends(turn).load(state, turn.ticket().step, turn.number == 0 && turn.memory.stint.first_turn > 0, gain);
+      while (!step(turn, state, gain)) ++turn.number;
+      ends(turn).store(state, turn.ticket().step, gain);
     }
+    turn.memory.stint.leave(turn.arguments.preemption);
   }
 };
 
 }  // namespace
 
 void scan_outputs(const ScanArguments& arguments, void* stream) {
+  if (arguments.norm.gate.tensor.heads > 0)
+    return launch_scan<ScanKind::normed_outputs, OutputConsumer>(arguments, stream);
   launch_scan<ScanKind::outputs, OutputConsumer>(arguments, stream);
 }
 

@@ -6,10 +6,10 @@
 namespace deltarelay::cuda::hopper {
 
 /// One product at a time, with the state fed through shared memory. Where `saving`, `save()` finds the rounded entry
-/// state in its tiles. The state and the output are `gain` times too large.
-template <class Config, class Save>
+/// state in its tiles. `meanwhile()` runs beside the last product. The state and the output are `gain` times too large.
+template <class Config, class Save, class Meanwhile>
 DELTARELAY_DEVICE void forward_step(const Turn<Config>& turn, State& state, Strip& output, bool saving, Save save,
-                                    float gain = 1) {
+                                    Meanwhile meanwhile, float gain = 1) {
   const TokenScales& scales = turn.scalars().scales;
   auto& rounded = turn.rounded_state();
   const auto factors = [](const float* of, int b) { return column_values(of + b * kBlock); };
@@ -63,6 +63,7 @@ DELTARELAY_DEVICE void forward_step(const Turn<Config>& turn, State& state, Stri
   begin(output);
   add_product(output, left, transposed(turn.stage().scores));
   commit_products();
+  meanwhile();
   finish(output);
 }
 

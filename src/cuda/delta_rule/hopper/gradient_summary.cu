@@ -12,7 +12,8 @@ struct GradientSummaryStep {
 
   DELTARELAY_DEVICE static void run(const Turn<Config>& turn, State& transition, State& offset) {
     Strip output;
-    forward_step(turn, transition, output, false, [] {});
+    forward_step(
+        turn, transition, output, false, [] {}, [] {});
     OperandStrip<E> operands;
     turn.wait_for_values();
     turn.start_update(offset, turn.left_side(operands, [&](int b) { return output[b]; }), turn.stage().values);

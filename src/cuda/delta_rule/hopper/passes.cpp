@@ -27,9 +27,6 @@ class Repacker {
   void copy_inputs(void* stream) const { copy(inputs_, stream); }
   void copy_outputs(void* stream) const { copy(outputs_, stream); }
 
- private:
-  using Copies = std::vector<std::pair<TensorView, TensorView>>;
-
   static bool usable(const TensorView& view) {
     if (!view.present() || view.elements() == 0) return true;
     constexpr std::int64_t kMaxStride = std::int64_t{1} << 39;
@@ -40,6 +37,9 @@ class Repacker {
     const TokenTensor tensor = token_tensor(view);
     return tensor.vectorized && tensor.token_stride < kMaxTokenStride;
   }
+
+ private:
+  using Copies = std::vector<std::pair<TensorView, TensorView>>;
 
   static void copy(const Copies& copies, void* stream) {
     for (const auto& [destination, source] : copies) tensor_kernels().copy(destination, source, {.stream = stream});
@@ -63,14 +63,14 @@ TensorMap map_of(const TokenTensor& tensor, const Problem& problem) {
   return make_tensor_map(
       {.data = tensor.data,
        .dtype = tensor.dtype,
-       .shape = {kHeadDim * element / 2, rows, static_cast<std::uint64_t>(tensor.heads), problem.tokens / rows},
+       .shape = {tensor.width * element / 2, rows, static_cast<std::uint64_t>(tensor.heads), problem.tokens / rows},
        .stride_bytes = {bytes(tensor.token_stride), bytes(tensor.head_stride), bytes(tensor.batch_stride)}});
 }
 
 Problem with_ranges(const DeltaRuleProblem& source) {
   Problem problem = device_problem(source);
   problem.schedule.set_ranges(
-      choose_ranges(problem, problem.value_heads, device_properties(source.k.device.index).multiprocessors));
+      choose_ranges(problem, panes_of(problem), device_properties(source.k.device.index).multiprocessors));
   return problem;
 }
 
@@ -84,12 +84,48 @@ int summary_parts(const Problem& problem, const DeltaRuleProblem& source) {
   return std::clamp(schedule.slots / schedule.ranges / kPartChunks, 1, kMostParts);
 }
 
+/// The most panes of a key head that may add up their dq and dk, of those that leave none over.
+int gang_of(const Problem& problem) {
+  int gang = kMostAdded;
+  while ((problem.group << pane_bits(problem)) % gang != 0) --gang;
+  return gang;
+}
+
+/// Short chains do not repay a yield, and of many waves only the last can be short of multiprocessors.
+Preemption plan_preemption(const Problem& problem, int gang, int multiprocessors, Arena& arena) {
+  constexpr int kQuanta = 16;
+  constexpr int kLeastQuantum = 6;
+  constexpr int kMostWaves = 8;
+  const std::int64_t chains = std::int64_t{problem.schedule.ranges} * panes_of(problem);
+  const int turns = problem.schedule.slots / problem.schedule.ranges;
+  const int most_waiting = multiprocessors / 2 / gang;
+  if (turns < 3 * kLeastQuantum || most_waiting == 0) return {};
+  if (2 * chains <= multiprocessors || chains > std::int64_t{kMostWaves} * multiprocessors) return {};
+  const int quantum = std::max(kLeastQuantum, turns / kQuanta);
+  const int gangs = static_cast<int>(chains) / gang;
+  const int spares = std::max(turns / quantum * multiprocessors / 8 / gang, 1);  // An eighth yield in each quantum.
+  return {.queue = arena.take<QueueWord>(1),
+          .records = arena.take<StintRecord>(gangs + spares),
+          .gang = gang,
+          .gangs = gangs,
+          .spares = spares,
+          .most_waiting = most_waiting,
+          .turns = turns,
+          .quantum = quantum};
+}
+
 Saved take_saved(const DeltaRuleProblem& problem, Arena& arena) {
   const auto tokens = static_cast<std::size_t>(problem.batch * problem.tokens);
   const auto heads = static_cast<std::size_t>(problem.value_heads);
-  return {.states = arena.take<std::uint16_t>(tokens / kChunk * heads * kHeadDim * kHeadDim),
+  const int tiles = tiles_of(problem.key_dim) * tiles_of(problem.value_dim);
+  return {.states = arena.take<std::uint16_t>(tokens / kChunk * heads * tiles * kChunk * kChunk),
           .triangles = arena.take<std::uint16_t>(tokens * heads * 2 * kChunk),
           .tokens = arena.take<SavedToken>(tokens * heads)};
+}
+
+NormArguments norm_arguments(const GatedNormInputs& norm) {
+  if (!norm.gate.present()) return {};
+  return {{.tensor = token_tensor(norm.gate)}, head_tensor(norm.weight.unsqueeze(0)), norm.eps};
 }
 
 struct Pass {
@@ -101,6 +137,7 @@ struct Pass {
   Saved saved;
   int parts = 1;
   bool summarized = false;  ///< Whether the ranges' summaries stand ready.
+  bool folded = false;      ///< Whether the states at the cuts do.
 
   Pass(DeltaRuleProblem source, const TensorView& source_grad_output, Arena& arena) : repacker(arena) {
     for (TensorView* view : {&source.q, &source.k, &source.v}) *view = repacker.input(*view);
@@ -109,6 +146,8 @@ struct Pass {
     problem = with_ranges(source);
     parts = summary_parts(problem, source);
   }
+
+  void run(void* stream) const { start(stream); }
 
   void summarize(const ScanArguments& common, void* stream) const {
     ScanArguments scan = common;
@@ -132,42 +171,78 @@ struct Pass {
                              .summaries = fold.summaries,
                              .saved = saved,
                              .peaks = peaks.peaks};
-    if (fold.summaries.whole_documents || problem.schedule.cuts_documents()) {
+    if (!folded && (fold.summaries.whole_documents || problem.schedule.cuts_documents())) {
       if (!summarized) summarize(scan, stream);
       fold_summaries(fold, stream);
     }
     return scan;
   }
-
-  void run(void* stream) const { start(stream); }
 };
 
-struct ForwardPass : Pass {
+/// A pass whose chains write results for each token.
+struct ScanPass : Pass {
   using Pass::Pass;
+  Preemption preemption;
+  int* progress = nullptr;
+  Buffer counters;  ///< Those of the two above, which one fill clears.
+
+  [[nodiscard]] std::size_t chains() const {
+    return static_cast<std::size_t>(problem.schedule.ranges) * panes_of(problem);
+  }
+
+  /// The `gang` panes of a key head wait for one another.
+  void plan_chains(const DeltaRuleProblem& source, int gang, Arena& arena) {
+    const std::size_t before = arena.bytes();
+    counters.data = arena.rest().data;
+    preemption = plan_preemption(problem, gang, device_properties(source.k.device.index).multiprocessors, arena);
+    if (gang > 1) progress = arena.take<int>(chains() + preemption.spare_blocks());
+    counters.bytes = arena.bytes() - before;
+    preemption.parked =
+        take_states(problem, preemption.spares > 0 ? problem.schedule.ranges : 0, problem.value_dim, arena);
+  }
+
+  ScanArguments start(void* stream) const {
+    fill_zero(counters.data, counters.bytes, stream);
+    return Pass::start(stream);
+  }
+};
+
+struct ForwardPass : ScanPass {
+  using ScanPass::ScanPass;
   TokenTensor output;
+  NormArguments norm;
 
   void run(void* stream) const {
     ScanArguments scan = start(stream);
     scan.output = {map_of(output, problem), output};
-
+    scan.preemption = preemption;
+    scan.norm = norm;
+    scan.norm.gate.map = map_of(norm.gate.tensor, problem);
+    scan.follows_fold = !folded && problem.schedule.cuts_documents();
     scan_outputs(scan, stream);
     repacker.copy_outputs(stream);
   }
 };
 
-struct BackwardPass : Pass {
-  using Pass::Pass;
+struct BackwardPass : ScanPass {
+  using ScanPass::ScanPass;
   StateTensor initial_state;
   Gradients gradients;
   ParameterArguments parameters;
-  int* progress = nullptr;
+  int gang = 1;
+  GateCarry* carries = nullptr;
+  std::vector<HeadSumArguments> sums;
 
-  [[nodiscard]] std::size_t blocks() const {
-    return static_cast<std::size_t>(problem.schedule.ranges) * problem.value_heads;
+  /// Where the kernel writes a gradient that has `heads` parts in all, which are added up afterwards.
+  TensorView in_parts(const TensorView& view, int heads, DType dtype, Arena& arena) {
+    if (heads == view.shape[2]) return view;
+    const std::int64_t width = view.dims > 3 ? view.shape[3] : 1;
+    const TensorView parts = arena.take_tensor(dtype, view.device, {view.shape[0], view.shape[1], heads, width});
+    sums.push_back({token_tensor(parts), token_tensor(view), problem.schedule.row_tokens, problem.tokens});
+    return parts;
   }
 
   void run(void* stream) const {
-    if (problem.group > 1) fill_zero(progress, blocks() * sizeof(int), stream);
     clear_shares(gradients, parameters, stream);
     const ScanArguments scan = start(stream);
     const BackwardArguments arguments{.q = scan.q,
@@ -183,9 +258,13 @@ struct BackwardPass : Pass {
                                       .initial_state = initial_state,
                                       .saved = saved,
                                       .gradients = gradients,
+                                      .gang = gang,
                                       .progress = progress,
-                                      .peaks = peaks.peaks};
+                                      .peaks = peaks.peaks,
+                                      .preemption = preemption,
+                                      .carries = carries};
     (problem.decay_per_channel ? backward_kda : backward_gdn)(arguments, stream);
+    for (const HeadSumArguments& sum : sums) sum_heads(sum, stream);
     sum_parameter_shares(parameters, stream);
     repacker.copy_outputs(stream);
   }
@@ -203,6 +282,20 @@ struct Family {
     return cuda::range_summary_bytes(cut, problem, summary_parts(cut, problem));
   }
 
+  /// Those of one wave, which bounds their size whatever the tokens.
+  static CutStateSize cut_state_size(const DeltaRuleProblem& problem) {
+    const std::size_t state_bytes = sizeof(float) * problem.key_dim * problem.value_dim;
+    const ChunkSchedule schedule = with_ranges(problem).schedule;
+    const std::size_t bytes = schedule.cuts_documents() ? state_bytes * schedule.ranges * problem.value_heads : 0;
+    const std::size_t most = state_bytes * device_properties(problem.k.device.index).multiprocessors;
+    return {bytes <= most ? bytes : 0, most};
+  }
+
+  static bool takes_norm(const DeltaRuleProblem& problem, const GatedNormInputs& norm) {
+    return !problem.decay_per_channel && problem.value_dim == kHeadDim && norm.activation == NormActivation::silu &&
+           Repacker::usable(norm.gate);
+  }
+
   static ForwardPass plan(const DeltaRuleForwardParams& params, Arena& arena) {
     ForwardPass pass(params.problem, {}, arena);
     pass.fold = plan_scan(pass.problem, params.problem, Flow::forward, params.initial_state, params.final_state, arena,
@@ -210,6 +303,14 @@ struct Family {
     pass.summarized = params.range_summaries.bytes > 0;
     pass.peaks = plan_peaks(pass.problem, params.problem.k.dtype, params.initial_state, arena);
     pass.output = token_tensor(pass.repacker.output(params.output));
+    pass.norm = norm_arguments(params.norm);
+    if (params.cut_states.bytes > 0) {
+      Arena kept(params.cut_states);
+      pass.fold.boundaries.range_inflow =
+          take_states(pass.problem, pass.problem.schedule.ranges, pass.problem.value_dim, kept);
+      pass.folded = params.reads_cut_states;
+    }
+    pass.plan_chains(params.problem, 1, arena);
     Arena saved_arena(params.save_for_backward ? params.saved : Buffer{});
     pass.saved = take_saved(params.problem, saved_arena);
     return pass;
@@ -225,11 +326,19 @@ struct Family {
     pass.initial_state = state_tensor(params.initial_state);
     Arena saved_arena(params.saved);
     pass.saved = take_saved(params.problem, saved_arena);
+    const int panes = panes_of(pass.problem);
+    pass.gang = gang_of(pass.problem);
+    for (TensorView* view : {&params.grad_q, &params.grad_k}) {
+      *view = pass.in_parts(*view, panes / pass.gang, view->dtype, arena);
+    }
+    for (TensorView* view : {&params.grad_g, &params.grad_beta})
+      *view = pass.in_parts(*view, panes, DType::float32, arena);
     for (TensorView* view : {&params.grad_q, &params.grad_k, &params.grad_v}) *view = pass.repacker.output(*view);
     if (params.problem.decay_per_channel) params.grad_g = pass.repacker.output(params.grad_g);
-    pass.gradients =
-        plan_gradients(params, pass.problem.schedule.ranges, params.problem.decay_channels(), arena, pass.parameters);
-    pass.progress = arena.take<int>(pass.blocks());
+    pass.gradients = plan_gradients(params, pass.problem.schedule.ranges << pane_bits(pass.problem),
+                                    params.problem.decay_channels(), arena, pass.parameters);
+    pass.plan_chains(params.problem, pass.gang, arena);
+    pass.carries = arena.take<GateCarry>(pass.preemption.spares > 0 ? pass.chains() * GateCarry::kLanes : 0);
     return pass;
   }
 
@@ -253,8 +362,10 @@ struct Family {
 }  // namespace
 
 bool supports(const DeltaRuleProblem& problem) {
-  return problem.k.dtype != DType::float32 && problem.key_dim == kHeadDim && problem.value_dim == kHeadDim &&
-         problem.value_heads <= kMaxGroup * problem.key_heads && device_properties(problem.k.device.index).major == 9;
+  const bool keys_fit = problem.key_dim >= kChunk && problem.key_dim <= kHeadDim && problem.key_dim % 16 == 0;
+  const bool values_fit = problem.value_dim >= kChunk && problem.value_dim % 8 == 0;
+  return problem.k.dtype != DType::float32 && keys_fit && values_fit &&
+         device_properties(problem.k.device.index).major == 9;
 }
 
 const DeltaRuleKernels& kernels() {

@@ -73,7 +73,7 @@ DELTARELAY_DEVICE void steep_channel_products(Strip& key_key, Strip& query_key, 
     if (Config::kQueries) block.q = memory.queries(turn)[half].load(warp, column);
     block.k = memory.keys(turn)[half].load(warp, column);
     block.log2_decay = reader.log2_decay(gate, memory.bias + b * kBlock);
-    reader.request(min(b + 1, kBlocks - 1));
+    reader.request(min(b + 1, context.problem.key_dim / kBlock - 1));
     StepExchange<E>& exchange = memory.exchanges[b % 2];
     sums.add_step(block, exchange, [&] { context.role.sync(); });
     if (Config::kQueries) store_block(memory.queries(turn)[half], warp, column, block.q);
@@ -178,7 +178,8 @@ DELTARELAY_DEVICE void produce_channel_decay(const ScanContext<Config>& context)
   const Gate gate(context.problem, context.head());
   if (gate.active()) {
     const int channel = thread_index() % kWarpgroup;
-    memory.bias[channel] = gate.bias(context.problem, context.head(), channel);
+    memory.bias[channel] =
+        gate.bias(context.problem, context.head(), existing_channel(channel, context.problem.key_dim));
     context.role.sync();
   }
   // Where the registers allow it, the next turn's g is on its way while this one is handed over.

@@ -5,6 +5,7 @@
 #include "cuda/delta_rule/hopper/producer_gdn.cuh"
 #include "cuda/delta_rule/hopper/producer_kda.cuh"
 #include "cuda/delta_rule/hopper/scan_movers.cuh"
+#include "cuda/delta_rule/hopper/scan_norm.cuh"
 #include "cuda/delta_rule/hopper/scan_scalars.cuh"
 #include "cuda/device/launch.cuh"
 
@@ -28,13 +29,17 @@ __global__ void __launch_bounds__(Config::kThreads, 1) scan_kernel(const __grid_
   const ScanContext<Config> context{arguments, problem, shared_memory<ScanMemory<Config>>(), Role::of_this_warp()};
 
   if (thread_index() == 0) {
-    context.memory.head = block_index() % problem.value_heads;
-    const int index = block_index() / problem.value_heads;
+    if (!Config::kSummary) context.memory.stint.draw(arguments.preemption, kConsumerWarps);
+    const int chain = Config::kSummary ? block_index() : context.memory.stint.chain;
+    context.memory.pane = chain % panes_of(problem);
+    const int index = chain / panes_of(problem);
     context.memory.range_index = Config::kSummary ? part_of_block(arguments.summaries, problem.schedule, index) : index;
     context.memory.initialize_barriers();
   }
   if (!Config::kSummary) zero_padding(problem.schedule, arguments.output.tensor);
+  if constexpr (Config::kNorms) load_norm_weights(context);
   __syncthreads();
+  if (!Config::kSummary && context.memory.stint.chain < 0) return;
   if (context.role.group == Config::kGroups - 1) {
     set_registers<Config, Config::kMoverRegisters>();
     if (context.role.warp == 3) {
@@ -58,19 +63,24 @@ __global__ void __launch_bounds__(Config::kThreads, 1) scan_kernel(const __grid_
   }
 }
 
+template <class Config, template <class> class Consumer>
+void launch_variant(const ScanArguments& arguments, void* stream) {
+  const Problem& problem = arguments.problem;
+  const Summaries& summaries = arguments.summaries;
+  const int64_t ranges =
+      Config::kSummary ? summaries.needed_ranges(problem.schedule) * summaries.parts : problem.schedule.ranges;
+  const int64_t blocks = ranges * panes_of(problem) + arguments.preemption.spare_blocks();
+  choose_arriving_lanes(stream);
+  launch(scan_kernel<Config, Consumer<Config>>,
+         {blocks, Config::kThreads, sizeof(ScanMemory<Config>), arguments.follows_fold}, arguments, stream);
+}
+
 template <ScanKind kKind, template <class> class Consumer>
 void launch_scan(const ScanArguments& arguments, void* stream) {
-  const Problem& problem = arguments.problem;
-  choose_arriving_lanes(stream);
-  with_variant(problem, [&]<class E, class PerChannel>(E, PerChannel) {
-    using Config = ScanConfig<E, PerChannel::value, kKind>;
-    const Summaries& summaries = arguments.summaries;
-    const int64_t ranges =
-        Config::kSummary ? summaries.needed_ranges(problem.schedule) * summaries.parts : problem.schedule.ranges;
-    const bool follows_fold = !Config::kSummary && problem.schedule.cuts_documents();
-    launch(scan_kernel<Config, Consumer<Config>>,
-           {ranges * problem.value_heads, Config::kThreads, sizeof(ScanMemory<Config>), follows_fold}, arguments,
-           stream);
+  with_variant(arguments.problem, [&]<class E, class PerChannel>(E, PerChannel) {
+    if constexpr (kKind != ScanKind::normed_outputs || !PerChannel::value) {
+      launch_variant<ScanConfig<E, PerChannel::value, kKind>, Consumer>(arguments, stream);
+    }
   });
 }
 

@@ -12,7 +12,8 @@ template <class Element, bool kChannels, ScanKind kScanKind>
 struct ScanConfig {
   using E = Element;
   static constexpr bool kPerChannel = kChannels;
-  static constexpr bool kSummary = kScanKind != ScanKind::outputs;
+  static constexpr bool kNorms = kScanKind == ScanKind::normed_outputs;
+  static constexpr bool kSummary = kScanKind != ScanKind::outputs && !kNorms;
   static constexpr bool kQueries = kScanKind != ScanKind::state_summary;
   static constexpr bool kLoadsTriangles = kScanKind == ScanKind::saved_gradient_summary;
 

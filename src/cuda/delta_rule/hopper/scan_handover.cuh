@@ -92,6 +92,7 @@ template <class Config>
 DELTARELAY_DEVICE void hand_over(const ScanContext<Config>& context, unsigned turn) {
   ScanMemory<Config>& memory = context.memory;
   const Chunk chunk = memory.ticket(turn).step.chunk;
+  const bool saves = !Config::kSummary && memory.ticket(turn).saves_triangles;
   if (const int length = chunk.length; length < kChunk) [[unlikely]] {
     memory.values_loaded.wait(turn);
     for (auto& tile : memory.stages[turn % 2].values) clear_tail(tile, length);
@@ -101,7 +102,7 @@ DELTARELAY_DEVICE void hand_over(const ScanContext<Config>& context, unsigned tu
   if constexpr (kNeedsGains<typename Config::E>) apply_norm_gains(context, turn);
   fence_shared_for_async();
   arrive_as_warp(memory.prepared[turn]);
-  if (context.saving()) save_rows(context, chunk, turn);
+  if (saves) save_rows(context, chunk, turn);
 }
 
 }  // namespace deltarelay::cuda::hopper

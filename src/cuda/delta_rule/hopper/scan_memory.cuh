@@ -6,6 +6,7 @@
 
 #include "cuda/delta_rule/channel_decay.cuh"
 #include "cuda/delta_rule/hopper/channel_tiles.cuh"
+#include "cuda/delta_rule/hopper/preemption.cuh"
 #include "cuda/delta_rule/hopper/scan_config.cuh"
 #include "cuda/delta_rule/inversion.cuh"
 
@@ -16,10 +17,12 @@ enum class Transition : uint8_t { large, small, half_faded, faded };
 
 /// What a turn is about. It is written a turn before q and k are requested.
 struct Ticket {
-  uint16_t* saved_state;  ///< Null where the entry state is not saved.
+  uint16_t* saved_state;
   PieceStep step;
   int piece_step;         ///< How many turns of the piece came before.
   Transition transition;  ///< In a summary, as it was some turns ago; it comes with k. A faded one ends the piece.
+  uint8_t saved_halves;   ///< Of the entry state's columns. 0 where it is not saved.
+  bool saves_triangles;   ///< N, P and the tokens' scalars are the same in both panes, and the first saves them.
 };
 
 /// A barrier for each of `kSlots` turns in flight.
@@ -77,6 +80,8 @@ struct ScanMemory {
     struct {
       SavedToken saved_tokens[2][kChunk];
       InversionScratch second_scratch;
+      TurnBarrier<2> normed;
+      alignas(16) float norm_weights[2][2][8][4];  ///< [tile][half of a vector][lane of a row]: no bank conflicts.
     } outputs;
   };
   union {
@@ -91,8 +96,9 @@ struct ScanMemory {
   Transition transitions[4][kConsumerWarps];  ///< What each warp of a summary found after a turn.
   /// The last two links of the chain, where they come after the piece in hand; else null.
   const volatile Fade* watched[2];
-  int head;
+  int pane;
   int range_index;
+  Stint stint;
   TurnBarrier<kTickets> ticket_ready;
   TurnBarrier<4> keys_loaded;
   TurnBarrier<4> keys_ready;
@@ -141,6 +147,7 @@ struct ScanMemory {
     diagonal_inverted.initialize(arrivals_of(4));
     inverted.initialize(arrivals_of(4));
     consumed.initialize(arrivals_of(kConsumerWarps));
+    if (Config::kNorms) outputs.normed.initialize(arrivals_of(kConsumerWarps));
     fence_shared_for_async();
   }
 };
@@ -153,7 +160,8 @@ struct ScanContext {
   ScanMemory<Config>& memory;
   Role role;
 
-  [[nodiscard]] DELTARELAY_DEVICE int head() const { return memory.head; }
+  [[nodiscard]] DELTARELAY_DEVICE Pane pane() const { return Pane::at(problem, memory.pane); }
+  [[nodiscard]] DELTARELAY_DEVICE int head() const { return pane().head; }
   [[nodiscard]] DELTARELAY_DEVICE int range_index() const { return memory.range_index; }
   [[nodiscard]] DELTARELAY_DEVICE bool saving() const { return !Config::kSummary && arguments.saved.tokens != nullptr; }
 };

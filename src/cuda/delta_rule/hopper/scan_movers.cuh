@@ -52,21 +52,25 @@ DELTARELAY_DEVICE bool is_needed(const ScanContext<Config>& context, const Piece
 /// Announces one turn, and starts it. Its q and k wait in the L2 cache until their tiles are free. Returns whether the
 /// piece has faded.
 template <class Config>
-DELTARELAY_DEVICE bool issue_ticket(const ScanContext<Config>& context, const Piece& piece, int step, int head,
-                                    int key_head, unsigned turn) {
+DELTARELAY_DEVICE bool issue_ticket(const ScanContext<Config>& context, const Piece& piece, int step, Pane pane,
+                                    int key_head, unsigned turn, bool ends_stint) {
   const ScanArguments& arguments = context.arguments;
   ScanMemory<Config>& memory = context.memory;
   auto& ticket = memory.ticket(turn);
   const Chunk chunk = piece.chunk(step, Config::kFlow);
   if (is_elected()) {
     ticket.step = {piece, step, Config::kFlow};
+    if (ends_stint) ticket.step.end_stint();
     ticket.piece_step = step;
-    ticket.saved_state = context.saving() && !chunk.starts_document
-                             ? saved_state(arguments.saved, context.problem, chunk, head)
-                             : nullptr;
-    if (Config::kPerChannel) prefetch_gates(arguments.g, context.problem.g.dtype, chunk, head);
-    prefetch_pair(arguments.k, chunk, key_head);
-    if (Config::kQueries) prefetch_pair(arguments.q, chunk, key_head);
+    if constexpr (!Config::kSummary) {
+      const bool saves_state = context.saving() && !chunk.starts_document;
+      if (saves_state) ticket.saved_state = saved_state(arguments.saved, context.problem, chunk, pane);
+      ticket.saved_halves = saves_state ? pane.value_tiles(context.problem) : 0;
+      ticket.saves_triangles = context.saving() && pane.column == 0;
+    }
+    if (Config::kPerChannel) prefetch_gates(arguments.g, context.problem.g.dtype, chunk, pane.head);
+    prefetch_pair(arguments.k, chunk, {key_head});
+    if (Config::kQueries) prefetch_pair(arguments.q, chunk, {key_head});
   }
   arrive_as_warp(memory.ticket_ready[turn]);
 
@@ -83,9 +87,9 @@ DELTARELAY_DEVICE bool issue_ticket(const ScanContext<Config>& context, const Pi
     if constexpr (Config::kSummary) ticket.transition = transition;
     PhaseBarrier& loaded = memory.keys_loaded[turn];
     loaded.arrive_expecting((Config::kQueries ? 4 : 2) * kTileBytes);
-    load_pair(memory.keys(turn), arguments.k, chunk, key_head, loaded);
-    if (Config::kQueries) load_pair(memory.queries(turn), arguments.q, chunk, key_head, loaded);
-    prefetch_pair(arguments.values, chunk, head);
+    load_pair(memory.keys(turn), arguments.k, chunk, {key_head}, loaded);
+    if (Config::kQueries) load_pair(memory.queries(turn), arguments.q, chunk, {key_head}, loaded);
+    prefetch_pair(arguments.values, chunk, pane);
   }
   __syncwarp();
   return faded;
@@ -98,8 +102,11 @@ DELTARELAY_DEVICE void issue_tickets(const ScanContext<Config>& context) {
   const int head = context.head();
   const int key_head = head / context.problem.group;
   int turn = 0;
-  for (int index = 0; index < pieces.count(); ++index) {
-    const Piece piece = pieces[index];
+  int done = Config::kSummary ? 0 : context.memory.stint.first_turn;
+  bool yields = false;
+  for (int index = 0; index < pieces.count() && !yields; ++index) {
+    Piece piece = pieces[index];
+    done = piece.drop(done, Config::kFlow);
     if (Config::kSummary && !piece.present && !context.arguments.summaries.whole_documents &&
         lane_index() < kConsumers) {
       // No document crosses the cut, and the fold need not find that out.
@@ -111,8 +118,9 @@ DELTARELAY_DEVICE void issue_tickets(const ScanContext<Config>& context) {
       if (fades != nullptr && lane_index() < kConsumers) fades[lane_index()] = Fade::whole;
       continue;
     }
-    for (int step = 0; step < piece.chunks(); ++step) {
-      if (issue_ticket(context, piece, step, head, key_head, turn++)) break;
+    for (int step = 0; step < piece.chunks() && !yields; ++step) {
+      if constexpr (!Config::kSummary) yields = context.memory.stint.yields(context.arguments.preemption, turn + 1);
+      if (issue_ticket(context, piece, step, context.pane(), key_head, turn++, yields)) break;
     }
   }
   for (const int end = turn + Config::kProducers; turn < end; ++turn) {
@@ -126,11 +134,12 @@ DELTARELAY_DEVICE void issue_tickets(const ScanContext<Config>& context) {
 template <class Config>
 DELTARELAY_DEVICE void drain_stage(const ScanContext<Config>& context, unsigned turn) {
   ScanMemory<Config>& memory = context.memory;
+  if constexpr (Config::kNorms) return memory.outputs.normed.wait(turn);
   const Chunk chunk = memory.ticket(turn).step.chunk;
   memory.consumed.wait(turn);
   if constexpr (!Config::kSummary) {
     const MappedTensor& output = context.arguments.output;
-    store_pair(output.map, output.tensor, chunk, context.head(), memory.stages[turn % 2].values);
+    store_pair(output.map, output.tensor, chunk, context.pane(), memory.stages[turn % 2].values);
     commit_stores();
     wait_for_store_reads();
     __syncwarp();
@@ -152,7 +161,8 @@ DELTARELAY_DEVICE void fill_stage(const ScanContext<Config>& context, unsigned t
                        saved_triangle(context.arguments.saved, context.problem, chunk, head, which), triangle_bytes,
                        loaded);
     }
-    load_pair(stage.values, context.arguments.values, chunk, head, loaded);
+    load_pair(stage.values, context.arguments.values, chunk, context.pane(), loaded);
+    if (Config::kNorms) prefetch_pair(context.arguments.norm.gate.map, chunk, {head});
   }
   arrive_as_warp(loaded);  // Every lane has read the ticket.
 }

@@ -39,7 +39,7 @@ struct Turn : ScanContext<Config> {
     write_inverse(*this, number, scalars().scales.beta);
     fence_shared_for_async();
     arrive_as_warp(memory.inverted[number]);
-    if (this->saving()) {
+    if (ticket().saves_triangles) {
       save_triangle(*this, ticket().step.chunk, number, 0);
       commit_stores();
     }

@@ -8,14 +8,16 @@ namespace deltarelay::cuda::hopper {
 /// `rows.store`, in whole sectors where the layout allows.
 DELTARELAY_DEVICE void store_summary(State& rows, const Matrix& matrix, int first_row, float factor) {
   const bool in_pairs =
-      matrix.column_stride == 1 && matrix.row_stride == kHeadDim && reinterpret_cast<uintptr_t>(matrix.data) % 8 == 0;
+      matrix.column_stride == 1 && matrix.row_stride % 2 == 0 && reinterpret_cast<uintptr_t>(matrix.data) % 8 == 0;
   if (!in_pairs) return rows.store(matrix, first_row, 0, factor);
-  float* first = matrix.data + (first_row + block_row(0)) * kHeadDim + block_column(0);
+  if (first_row >= matrix.rows) return;
+  float* first = matrix.data + (first_row + block_row(0)) * matrix.row_stride + block_column(0);
   rows.visit([&](const Block& block, int column) {
     DELTARELAY_UNROLL
     for (int e = 0; e < 8; e += 2) {
-      *reinterpret_cast<float2*>(first + 8 * row_half(e) * kHeadDim + column + 8 * (e / 4)) = {block[e] * factor,
-                                                                                               block[e + 1] * factor};
+      if (column + 8 * (e / 4) >= matrix.columns) continue;
+      *reinterpret_cast<float2*>(first + 8 * row_half(e) * matrix.row_stride + column + 8 * (e / 4)) = {
+          block[e] * factor, block[e + 1] * factor};
     }
   });
 }
@@ -25,7 +27,7 @@ DELTARELAY_DEVICE void store_summary(State& rows, const Matrix& matrix, int firs
 template <class Config, class Step>
 struct SummaryConsumer {
   DELTARELAY_DEVICE static void start(const Turn<Config>& turn, State& transition, State& offset) {
-    transition.set_identity(turn.first_row(), kHeadDim, kTransitionScale);
+    transition.set_identity(turn.first_row(), turn.problem.key_dim, kTransitionScale);
     offset = {};
   }
 
@@ -34,7 +36,8 @@ struct SummaryConsumer {
     const bool faded = size == Transition::faded;
     const SummaryPlace place =
         summary_place(turn.arguments.summaries, turn.problem, piece, turn.range_index(), turn.head());
-    store_summary(offset, place.offset, turn.first_row(), 1 / kTransitionScale);
+    // Both panes find the same transition.
+    store_summary(offset, place.offset.from_column(turn.pane().column), turn.first_row(), 1 / kTransitionScale);
     // Nobody reads a transition that is marked as faded.
     if (!faded || place.fades == nullptr)
       store_summary(transition, place.transition, turn.first_row(), faded ? 0 : 1 / kTransitionScale);
@@ -50,8 +53,18 @@ struct SummaryConsumer {
     return squared_norm < kBlock * kTransitionScale * kTransitionScale / 64 ? Transition::small : Transition::large;
   }
 
+  /// A warpgroup beyond K has no rows of the transition.
+  DELTARELAY_DEVICE static void stand_by(Turn<Config> turn) {
+    for (; turn.exists(); ++turn.number) {
+      turn.wait_until_prepared();
+      if (lane_index() == 0) turn.memory.transitions[turn.number % 4][turn.role.index()] = Transition::faded;
+      turn.release();
+    }
+  }
+
   DELTARELAY_DEVICE static void run(Turn<Config> turn) {
     const Summaries& summaries = turn.arguments.summaries;
+    if (turn.role.group >= tiles_of(turn.problem.key_dim)) return stand_by(turn);
     State transition;
     State offset;
     if (summaries.whole_documents && summaries.only_document < 0) {

@@ -14,7 +14,7 @@ inline constexpr int kTileBytes = kTile * kTile * 2;
 inline constexpr int kRowBytes = kTile * 2;
 
 /// A warp's rows of a transposed state.
-using State = WarpRows<2, true>;
+using State = WarpRows<2>;
 
 /// A warp's place among the warpgroups.
 struct Role {
@@ -34,26 +34,40 @@ struct Role {
   }
 };
 
-DELTARELAY_DEVICE TileCoordinates coordinates(const Chunk& chunk, int head, int half) {
-  return {half * kTile, chunk.token, head, chunk.batch};
+/// Up to 128 columns of one head.
+struct Pane {
+  int head;
+  int column = 0;
+
+  DELTARELAY_DEVICE static Pane at(const Problem& problem, int index) {
+    return {index >> pane_bits(problem), (index & pane_bits(problem)) * kHeadDim};
+  }
+  /// How many of its two halves exist.
+  [[nodiscard]] DELTARELAY_DEVICE int value_tiles(const Problem& problem) const {
+    return problem.value_dim > column + kTile ? 2 : 1;
+  }
+};
+
+DELTARELAY_DEVICE TileCoordinates coordinates(const Chunk& chunk, Pane pane, int half) {
+  return {pane.column + half * kTile, chunk.token, pane.head, chunk.batch};
 }
 
 template <class E>
-DELTARELAY_DEVICE void load_pair(TilePair<E>& tiles, const TensorMap& map, const Chunk& chunk, int head,
+DELTARELAY_DEVICE void load_pair(TilePair<E>& tiles, const TensorMap& map, const Chunk& chunk, Pane pane,
                                  PhaseBarrier& barrier) {
-  load_tile_async(&tiles[0], map, coordinates(chunk, head, 0), barrier);
-  load_tile_async(&tiles[1], map, coordinates(chunk, head, 1), barrier);
+  load_tile_async(&tiles[0], map, coordinates(chunk, pane, 0), barrier);
+  load_tile_async(&tiles[1], map, coordinates(chunk, pane, 1), barrier);
 }
 
-DELTARELAY_DEVICE void prefetch_pair(const TensorMap& map, const Chunk& chunk, int head) {
-  prefetch_tile(map, coordinates(chunk, head, 0));
-  prefetch_tile(map, coordinates(chunk, head, 1));
+DELTARELAY_DEVICE void prefetch_pair(const TensorMap& map, const Chunk& chunk, Pane pane) {
+  prefetch_tile(map, coordinates(chunk, pane, 0));
+  prefetch_tile(map, coordinates(chunk, pane, 1));
 }
 
 /// KDA's g, whose map counts 16 bits as a column.
 DELTARELAY_DEVICE void prefetch_gates(const TensorMap& map, DType dtype, const Chunk& chunk, int head) {
   DELTARELAY_NO_UNROLL
-  for (int tile = 0; tile < float_bytes(dtype); ++tile) prefetch_tile(map, coordinates(chunk, head, tile));
+  for (int tile = 0; tile < float_bytes(dtype); ++tile) prefetch_tile(map, coordinates(chunk, {head}, tile));
 }
 
 /// The copy engine brings whole tiles, and so the next document's rows after a short chunk. `kThreads` neighbours call
@@ -68,29 +82,33 @@ DELTARELAY_DEVICE void clear_tail(Tile<E>& tile, int length) {
 
 /// Stores a chunk, or adds it to what is there. A whole warp calls this, and then commits and waits for its stores.
 template <class E>
-DELTARELAY_DEVICE void store_pair(const TensorMap& map, const TokenTensor& tensor, const Chunk& chunk, int head,
+DELTARELAY_DEVICE void store_pair(const TensorMap& map, const TokenTensor& tensor, const Chunk& chunk, Pane pane,
                                   const TilePair<E>& tiles, bool add = false) {
   if (chunk.length == kChunk) [[likely]] {
     if (!is_elected()) return;
     DELTARELAY_UNROLL
     for (int half = 0; half < 2; ++half) {
-      if (add) add_tile_async(map, coordinates(chunk, head, half), &tiles[half]);
-      if (!add) store_tile_async(map, coordinates(chunk, head, half), &tiles[half]);
+      if (add) add_tile_async(map, coordinates(chunk, pane, half), &tiles[half]);
+      if (!add) store_tile_async(map, coordinates(chunk, pane, half), &tiles[half]);
     }
     return;
   }
   const int column = lane_index() % 16 * 8;
-  E* place = static_cast<E*>(tensor.data) + offset_of(tensor, chunk, head, lane_index() / 16, column);
+  E* place =
+      static_cast<E*>(tensor.data) + offset_of(tensor, chunk, pane.head, lane_index() / 16, pane.column + column);
+  const int rows = pane.column + column < tensor.width ? chunk.length : 0;
   DELTARELAY_NO_UNROLL
-  for (int row = lane_index() / 16; row < chunk.length; row += 2, place += 2 * tensor.token_stride) {
+  for (int row = lane_index() / 16; row < rows; row += 2, place += 2 * tensor.token_stride) {
     const uint4 vector = *reinterpret_cast<const uint4*>(tiles[column / kTile].at(row, column % kTile));
     if (add) add_vector<kIsBfloat16<E>>(place, vector);
     if (!add) *reinterpret_cast<uint4*>(place) = vector;
   }
 }
 
-DELTARELAY_DEVICE uint16_t* saved_state(const Saved& saved, const Problem& problem, const Chunk& chunk, int head) {
-  return saved.states + (static_cast<int64_t>(chunk.checkpoint()) * problem.value_heads + head) * kHeadDim * kHeadDim;
+DELTARELAY_DEVICE uint16_t* saved_state(const Saved& saved, const Problem& problem, const Chunk& chunk, Pane pane) {
+  const int64_t state = static_cast<int64_t>(chunk.checkpoint()) * problem.value_heads + pane.head;
+  return saved.states +
+         (state * tiles_of(problem.value_dim) + pane.column / kTile) * tiles_of(problem.key_dim) * kTile * kTile;
 }
 
 /// `which` is 0 for N and 1 for P.
@@ -120,7 +138,8 @@ struct PieceStep {
   int document;
   bool piece_starts_document;
   bool piece_ends_document;
-  bool last;  ///< In the order of the turns.
+  bool last;   ///< In the order of the turns.
+  bool parks;  ///< Whether it is the last only for this block.
 
   PieceStep() = default;
   DELTARELAY_DEVICE PieceStep(const Piece& piece, int step, Flow flow)
@@ -128,7 +147,13 @@ struct PieceStep {
         document(piece.document),
         piece_starts_document(piece.starts_document),
         piece_ends_document(piece.ends_document),
-        last(step + 1 == piece.chunks()) {}
+        last(step + 1 == piece.chunks()),
+        parks(false) {}
+
+  DELTARELAY_DEVICE void end_stint() {
+    parks = !last;
+    last = true;
+  }
 
   /// Enough of the piece to find its states.
   [[nodiscard]] DELTARELAY_DEVICE Piece piece() const {
@@ -148,14 +173,14 @@ DELTARELAY_DEVICE void for_each_empty_document(const ChunkSchedule& schedule, in
 
 /// Hands the inflow of each empty document on, a warp's rows from `row` on.
 DELTARELAY_DEVICE void pass_empty_documents(const Problem& problem, const Boundaries& boundaries, int range_index,
-                                            int head, int row) {
+                                            Pane pane, int row) {
   if (boundaries.document_outflow.count == 0) return;
   for_each_empty_document(problem.schedule, range_index, [&](const Piece& piece) {
     DELTARELAY_NO_UNROLL
-    for (int column = 0; column < kHeadDim; column += kTile) {
-      WarpRows<1, true> rows;
-      rows.load(matrix_of(boundaries.document_inflow, piece.document, head), row, column);
-      rows.store(matrix_of(boundaries.document_outflow, piece.document, head), row, column);
+    for (int column = pane.column; column < pane.column + kHeadDim; column += kTile) {
+      WarpRows<1> rows;
+      rows.load(matrix_of(boundaries.document_inflow, piece.document, pane.head), row, column);
+      rows.store(matrix_of(boundaries.document_outflow, piece.document, pane.head), row, column);
     }
   });
 }

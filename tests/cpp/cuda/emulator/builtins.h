@@ -5,6 +5,7 @@
 #include <bit>
 #include <cmath>
 #include <cstdint>
+#include <utility>
 
 #include "machine.h"
 
@@ -42,7 +43,15 @@ inline float __uint_as_float(uint32_t x) { return std::bit_cast<float>(x); }
 inline int __popc(uint32_t x) { return std::popcount(x); }
 
 inline void __stcs(uint4* destination, uint4 x) { *destination = x; }
-inline void atomicAdd(float* sum, float x) { *sum += x; }
+template <class T>
+T atomicAdd(T* sum, T x) {
+  return std::exchange(*sum, *sum + x);
+}
+template <class T>
+T atomicCAS(T* place, T expected, T x) {
+  return *place == expected ? std::exchange(*place, x) : *place;
+}
+inline void __threadfence() {}
 inline void atomicMax(uint32_t* largest, uint32_t x) { *largest = max(*largest, x); }
 
 inline void __syncthreads() { emulator::meet_barrier(0, static_cast<int>(blockDim.x), true); }
