@@ -16,7 +16,7 @@ def test_regimes(device, rule, regime, dtype):
 @pytest.mark.parametrize("regime", REGIMES)
 @pytest.mark.parametrize(
     ("sizes", "dtype"),
-    [((96, 192), "bf16"), ((64, 64), "bf16"), ((128, 256), "bf16"), ((128, 64), "bf16"), ((80, 136), "fp16")],
+    [((96, 192), "bf16"), ((64, 64), "bf16"), ((128, 256), "bf16"), ((128, 64), "bf16"), ((80, 144), "fp16")],
     ids=str,
 )
 def test_regimes_at_other_sizes(rule, regime, sizes, dtype):

@@ -43,8 +43,9 @@ DELTARELAY_DEVICE Matrix outflow_of(const Boundaries& boundaries, const Piece& p
   return piece.closes(flow) ? matrix_of(boundaries.document_outflow, piece.document, head) : Matrix{};
 }
 
-/// A warp's 16 rows, from `row` on, of a matrix of up to 64 `kTiles` columns.
-template <int kTiles>
+/// A warp's 16 rows, from `row` on, of a matrix of up to 64 `kTiles` columns. With `kWhole` its sizes are multiples
+/// of 16, which spares the registers that a test of each element takes.
+template <int kTiles, bool kWhole = false>
 struct WarpRows {
   Strip strips[kTiles];
 
@@ -58,14 +59,17 @@ struct WarpRows {
   /// registers from the main loop.
   template <class Visitor>
   DELTARELAY_DEVICE void walk(const Matrix& matrix, int row, int column, Visitor visitor) {
+    if (kWhole && row >= matrix.rows) return;
+    const int columns = matrix.columns - column;
     row = opaque(row + block_row(0));
     column = opaque(column + block_column(0));
     float* place = matrix.data + row * matrix.row_stride + column * matrix.column_stride;
     DELTARELAY_UNROLL
     for (int octet = 0; octet < kTiles * kTile / 8; ++octet, place = opaque(place + 8 * matrix.column_stride)) {
+      if (kWhole && octet % 2 == 0 && 8 * octet >= columns) return;
       DELTARELAY_UNROLL
       for (int e = 0; e < 4; ++e) {
-        if (row + 8 * (e / 2) >= matrix.rows || column + 8 * octet + e % 2 >= matrix.columns) continue;
+        if (!kWhole && (row + 8 * (e / 2) >= matrix.rows || column + 8 * octet + e % 2 >= matrix.columns)) continue;
         visitor(strips[octet / 8][octet / 2 % kTileBlocks][octet % 2 * 4 + e],
                 place[8 * (e / 2) * matrix.row_stride + e % 2 * matrix.column_stride]);
       }

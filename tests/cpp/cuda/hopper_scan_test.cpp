@@ -54,7 +54,7 @@ TEST_P(HopperScan, OtherHeadSizes) {
                     .gate = GateActivation::softplus,
                     .summaries = true};
     EXPECT_TRUE(matches_reference(wide));
-    for (const auto& [key_dim, value_dim] : {std::pair{64, 64}, {80, 136}, {128, 72}}) {
+    for (const auto& [key_dim, value_dim] : {std::pair{64, 64}, {80, 144}, {128, 80}}) {
       EXPECT_TRUE(matches_reference({.rule = rule,
                                      .lengths = {140},
                                      .key_dim = key_dim,

@@ -61,6 +61,7 @@ __global__ void __launch_bounds__(kThreads, 1) backward_kernel(const __grid_cons
     stint = {};
     stint.draw(arguments.preemption, BackwardStint::kParkingWarps);
     context.memory.pane = stint.chain % panes_of(problem);
+    context.memory.head = context.pane().head;
     context.memory.range_index = stint.chain / panes_of(problem);
     context.memory.barriers.initialize();
   }

@@ -98,6 +98,7 @@ struct HeadDecayMemory : CommonTiles<Element> {
   HeadSums sums[2];
   alignas(16) float diagonal[kChunk];
   PieceStep steps[2];
+  int head;
   int pane;
   int range_index;
   BackwardStint stint;
@@ -132,6 +133,7 @@ struct ChannelDecayMemory : CommonTiles<Element> {
   alignas(16) float decay[kHeadDim];
   alignas(16) float diagonal[kChunk];
   PieceStep steps[2];
+  int head;
   int pane;
   int range_index;
   BackwardStint stint;
@@ -153,7 +155,7 @@ struct BackwardContext {
   Role role;
 
   [[nodiscard]] DELTARELAY_DEVICE Pane pane() const { return Pane::at(problem, memory.pane); }
-  [[nodiscard]] DELTARELAY_DEVICE int head() const { return pane().head; }
+  [[nodiscard]] DELTARELAY_DEVICE int head() const { return memory.head; }
   [[nodiscard]] DELTARELAY_DEVICE int range_index() const { return memory.range_index; }
   /// Of the gradients of the gate's parameters.
   [[nodiscard]] DELTARELAY_DEVICE int share() const {

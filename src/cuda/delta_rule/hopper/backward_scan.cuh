@@ -18,14 +18,15 @@ DELTARELAY_DEVICE void receive_chunk(const BackwardContext<Memory>& context, uns
   memory.barriers.keys_loaded[turn % 2].wait(turn / 2);
   if constexpr (kNeedsGains<typename Memory::E>) apply_gains(context, turn);
 
-  if (chunk.length == kChunk && !chunk.starts_document) return;
+  if (chunk.length == kChunk && !chunk.starts_document) [[likely]]
+    return;
   if (chunk.starts_document) {
     const Matrix initial = matrix_of(context.arguments.initial_state, memory.steps[turn % 2].document, context.head())
                                .from_column(context.pane().column)
                                .transposed();
     DELTARELAY_NO_UNROLL
     for (int half = 0; half < 2; ++half) {
-      WarpRows<1> rows;
+      WarpRows<1, true> rows;
       rows.load(initial, role.index() * kBlock, half * kTile, turn_gains(memory, turn).values);
       store_rows(memory.state[role.group][half], role.warp, rows.strips[0]);
     }

@@ -363,7 +363,7 @@ struct Family {
 
 bool supports(const DeltaRuleProblem& problem) {
   const bool keys_fit = problem.key_dim >= kChunk && problem.key_dim <= kHeadDim && problem.key_dim % 16 == 0;
-  const bool values_fit = problem.value_dim >= kChunk && problem.value_dim % 8 == 0;
+  const bool values_fit = problem.value_dim >= kChunk && problem.value_dim % 16 == 0;
   return problem.k.dtype != DType::float32 && keys_fit && values_fit &&
          device_properties(problem.k.device.index).major == 9;
 }

@@ -14,7 +14,7 @@ inline constexpr int kTileBytes = kTile * kTile * 2;
 inline constexpr int kRowBytes = kTile * 2;
 
 /// A warp's rows of a transposed state.
-using State = WarpRows<2>;
+using State = WarpRows<2, true>;
 
 /// A warp's place among the warpgroups.
 struct Role {
@@ -178,7 +178,7 @@ DELTARELAY_DEVICE void pass_empty_documents(const Problem& problem, const Bounda
   for_each_empty_document(problem.schedule, range_index, [&](const Piece& piece) {
     DELTARELAY_NO_UNROLL
     for (int column = pane.column; column < pane.column + kHeadDim; column += kTile) {
-      WarpRows<1> rows;
+      WarpRows<1, true> rows;
       rows.load(matrix_of(boundaries.document_inflow, piece.document, pane.head), row, column);
       rows.store(matrix_of(boundaries.document_outflow, piece.document, pane.head), row, column);
     }
