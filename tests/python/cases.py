@@ -41,8 +41,8 @@ def make_case(
     device, rule, lengths, regime="persistent", heads=(1, 2), sizes=(128, 128), dtype="bf16", states=True, padding=0
 ):
     """Slow decay is the default, since fast decay would hide a state that is lost or leaks."""
-    shape = Shape(rule, (*lengths, padding), *heads)
-    tensors = make_inputs(shape, regime, key_dim=sizes[0], value_dim=sizes[1], dtype=DTYPES[dtype])
+    shape = Shape(rule, (*lengths, padding), *heads, *sizes)
+    tensors = make_inputs(shape, regime, dtype=DTYPES[dtype])
     inputs = {name: tensor.to(device) for name, tensor in zip(TOKEN_INPUTS, tensors, strict=True)}
     case = Case(rule, regime, inputs, shape.cu_seqlens[:-1], None, None)
     case.grad_output = case.random(*inputs["v"].shape).to(DTYPES[dtype])

@@ -114,7 +114,7 @@ def test_flags_cannot_be_abbreviated(capsys):
 def test_the_transformers_peer_computes_the_same_thing(rule):
     pytest.importorskip("transformers", "5.17")
     shape = Shape(rule, (70, 30), 1, 2)
-    inputs = [tensor.float() for tensor in make_inputs(shape, key_dim=16, value_dim=16)]
+    inputs = [tensor.float() for tensor in make_inputs(shape._replace(key_dim=16, value_dim=16))]
     theirs, ours = implementations.transformers(shape)(*inputs), implementations.ours(shape, "cpu")(*inputs)
     assert oracle.relative_error(theirs, ours) < FLOAT32
 
@@ -146,7 +146,7 @@ def cudnn(monkeypatch):
 @pytest.mark.parametrize("gradients", [False, True])
 def test_the_cudnn_peer_computes_the_same_thing(rule, gradients, cudnn):
     shape = Shape(rule, (70, 30), 2, 4 if rule == "gdn" else 2)
-    q, k, *others = make_inputs(shape, key_dim=16, value_dim=16, dtype=torch.float32)
+    q, k, *others = make_inputs(shape._replace(key_dim=16, value_dim=16), dtype=torch.float32)
     inputs = [tensor.requires_grad_(gradients) for tensor in (3 * q, 2 * k, *others)]
     results = []
     for prepare in (implementations.cudnn, implementations.ours):

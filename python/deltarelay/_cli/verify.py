@@ -93,7 +93,7 @@ def _problems(arguments: argparse.Namespace, documents: list[int], device: torch
     rules: dict[Rule, Callable[..., Any]] = {"gdn": chunk_gated_delta_rule, "kda": chunk_kda}
     for rule, op in rules.items():
         shape = Shape(rule, tuple(documents), heads, heads)
-        tensors = make_inputs(shape, _REGIME, key_dim=size, value_dim=size, dtype=dtype)
+        tensors = make_inputs(shape._replace(key_dim=size, value_dim=size), _REGIME, dtype=dtype)
         inputs = {name: tensor.to(device) for name, tensor in zip(("q", "k", "v", "g", "beta"), tensors, strict=True)}
         inputs["initial_state"], grad_final_state = random(2, len(documents), heads, size, size)
         problems[str(rule)] = Problem(

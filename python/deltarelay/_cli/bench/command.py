@@ -19,13 +19,13 @@ import torch
 
 from ... import _native
 from ..options import chosen_device, positive
-from ..workloads import CPU_SHAPES, GPU_SHAPES, REGIMES, Shape, make_inputs
+from ..workloads import CPU_SHAPES, FURTHER_SHAPES, GPU_SHAPES, REGIMES, Shape, make_inputs
 from . import attention, convolution, decoding, implementations, planning, report, row_ops
 from .implementations import PEER_DISTRIBUTIONS, Operation
 from .report import Row
 from .timing import Call, Floor, Timer
 
-SHAPES = GPU_SHAPES | CPU_SHAPES
+SHAPES = GPU_SHAPES | FURTHER_SHAPES | CPU_SHAPES
 _SHORT_TOKENS = 512
 _DELTA_RULE_OPTIONS = (
     *("shapes", "regimes", "peers", "as_rank", "no_fade", "batch_invariant"),
