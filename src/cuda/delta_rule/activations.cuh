@@ -133,6 +133,17 @@ DELTARELAY_DEVICE void cumulative_log2_decay(Real (&sums)[2], float (&x)[2], con
   cumulative_sum(sums);
 }
 
+/// Stores GDN's G, a lane's two tokens, as sums of two floats. After a steep token, one float would round away the
+/// differences between the tokens that follow.
+DELTARELAY_DEVICE void split_log2_decay(float* high, float* low, const double (&sums)[2]) {
+  DELTARELAY_UNROLL
+  for (int i = 0; i < 2; ++i) {
+    const auto rounded = static_cast<float>(sums[i]);
+    high[2 * lane_index() + i] = rounded;
+    low[2 * lane_index() + i] = static_cast<float>(sums[i] - rounded);
+  }
+}
+
 /// KDA divides by a block's decay where its base-2 logarithm is no less than this in any channel. float32 then has 46
 /// bits of range left for the inputs.
 inline constexpr float kMildLog2Decay = -80;

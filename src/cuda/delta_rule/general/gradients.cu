@@ -1,10 +1,9 @@
-// The gradients that need no scan, given each chunk's S and dS'. One block for each chunk and head. GDN runs as KDA
-// with the same decay in every channel.
+// The gradients that need no scan, given each chunk's S and dS'. One block for each chunk and head. Where
+// head_gradients.cu does not take it, GDN runs as KDA with the same decay in every channel.
 #include "cuda/delta_rule/channel_gate.cuh"
 #include "cuda/delta_rule/channel_gradients.cuh"
 #include "cuda/delta_rule/gains.cuh"
-#include "cuda/delta_rule/general/kernels.h"
-#include "cuda/delta_rule/general/tile_stream.cuh"
+#include "cuda/delta_rule/general/gradient_parts.cuh"
 #include "cuda/delta_rule/states.cuh"
 #include "cuda/device/dispatch.cuh"
 
@@ -60,11 +59,7 @@ struct Task {
     if (i >= 5 * value_tiles)
       return panel<E>(i == 5 * value_tiles ? problem.q : problem.k, head / problem.group, key_tile);
     if (i % 5 >= 2) return of_values(i % 5 - 2, i / 5);
-    const bool entry = i % 5 == 0;
-    if (entry ? piece.starts_document : piece.ends_document) return {};
-    void* states = entry ? arguments.states : arguments.grad_states;
-    const int index = chunk.checkpoint() + (entry ? 0 : 1);
-    return {states, checkpoint_offset(problem, index, head, i / 5, key_tile), kTile, 1, kTile, kTile, true};
+    return state_panel<E>(arguments, piece, head, i % 5 == 0, i / 5, key_tile);
   }
 };
 
@@ -101,14 +96,8 @@ DELTARELAY_DEVICE void product_gradients(const Task& task, Stream& stream, Gradi
     });
   }
   for (Block& block : key_key) block = block * task.gains.undo();
-  const Problem& problem = task.arguments.problem;
   const int first_row = task.warp * kBlock;
-  visit_diagonal(pick_block(key_key, task.warp), [&](int row, float gradient) {
-    if (first_row + row >= task.chunk.length) return;
-    const TokenTensor& beta = task.arguments.gradients.beta;
-    const float slope = beta_slope(problem, token_value(problem.beta, task.chunk, task.head, first_row + row));
-    store_float(beta.data, beta.dtype, offset_of(beta, task.chunk, task.head, first_row + row), gradient * slope);
-  });
+  store_beta_gradient(task.arguments, task.chunk, task.head, first_row, pick_block(key_key, task.warp));
   visit_diagonal(pick_block(query_key, task.warp), [&](int row, float gradient) {
     row += first_row;
     memory.diagonal[row] = gradient * memory.query_factors[row] * memory.update_factors[row];
@@ -233,6 +222,7 @@ __global__ void __launch_bounds__(kWarpgroup) gradient_kernel(const __grid_const
 }  // namespace
 
 void chunk_gradients(const GradientArguments& arguments, void* stream) {
+  if (head_gradients(arguments, stream)) return;
   const Problem& problem = arguments.problem;
   with_element_type(operand_type(problem), [&]<class E>(E) {
     launch(gradient_kernel<E>,

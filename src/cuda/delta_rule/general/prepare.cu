@@ -20,8 +20,7 @@ struct PrepareMemory {
   TokenScales scales;
   float query_factors[kChunk];
   float key_factors[kChunk];
-  // G as a sum of two floats: after a steep token, one would round away the differences between the tokens that follow.
-  float decay_high[kChunk];
+  float decay_high[kChunk];  ///< G as a sum of two floats.
   float decay_low[kChunk];
   float bias[kMaxHeadDim];
 };
@@ -159,13 +158,7 @@ DELTARELAY_DEVICE void head_products(Strip& key_key, Strip& query_key, const Tas
   for (int channel = thread_index(); channel < kMaxHeadDim; channel += kWarpgroup) {
     task.chunk_decays()[channel] = chunk_decay;
   }
-  if (task.warp != 0) return;
-  DELTARELAY_UNROLL
-  for (int i = 0; i < 2; ++i) {
-    const auto high = static_cast<float>(sums[i]);
-    memory.decay_high[2 * lane_index() + i] = high;
-    memory.decay_low[2 * lane_index() + i] = static_cast<float>(sums[i] - high);
-  }
+  if (task.warp == 0) split_log2_decay(memory.decay_high, memory.decay_low, sums);
 }
 
 /// Rows 16 `block` on of -A and P, from the products of q and k as they came. `columns(b)` is all that multiplies block

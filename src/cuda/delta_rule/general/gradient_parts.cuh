@@ -1,0 +1,36 @@
+// What the two kernels for a chunk's gradients share.
+#pragma once
+
+#include "cuda/delta_rule/activations.cuh"
+#include "cuda/delta_rule/general/kernels.h"
+#include "cuda/delta_rule/general/tile_stream.cuh"
+
+namespace deltarelay::cuda::general {
+
+/// `chunk_gradients` by a quicker kernel. Returns false, and does nothing, where that cannot take the problem.
+bool head_gradients(const GradientArguments& arguments, void* stream);
+
+/// A tile of the chunk's `entry` state, or else of its exit state's gradient. Zero at a document's edge.
+template <class E>
+DELTARELAY_DEVICE Panel<E> state_panel(const GradientArguments& arguments, const Piece& piece, int head, bool entry,
+                                       int value_tile, int key_tile) {
+  void* states = entry ? arguments.states : arguments.grad_states;
+  if (entry ? piece.starts_document : piece.ends_document) return {};
+  const int index = piece.chunk(0).checkpoint() + (entry ? 0 : 1);
+  return {states, checkpoint_offset(arguments.problem, index, head, value_tile, key_tile), kTile, 1, kTile, kTile,
+          true};
+}
+
+/// From the diagonal block of Y Z^T, for the 16 tokens from `first_row` on.
+DELTARELAY_DEVICE void store_beta_gradient(const GradientArguments& arguments, const Chunk& chunk, int head,
+                                           int first_row, const Block& products) {
+  visit_diagonal(products, [&](int row, float gradient) {
+    if (first_row + row >= chunk.length) return;
+    const TokenTensor& beta = arguments.gradients.beta;
+    const float slope =
+        beta_slope(arguments.problem, token_value(arguments.problem.beta, chunk, head, first_row + row));
+    store_float(beta.data, beta.dtype, offset_of(beta, chunk, head, first_row + row), gradient * slope);
+  });
+}
+
+}  // namespace deltarelay::cuda::general
