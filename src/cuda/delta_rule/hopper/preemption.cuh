@@ -9,18 +9,19 @@ namespace deltarelay::cuda::hopper {
 
 /// The queue's word.
 struct QueueCounts {
-  static constexpr int kBits = 21;
+  static constexpr int kBits = 16;
 
-  int started;   ///< Blocks.
+  int started;   ///< Blocks that begin a chain.
+  int spares;    ///< Spare blocks that have started.
   int relieved;  ///< The stints before this one have been made room for.
   int resumed;   ///< Stints beyond each gang's first.
 
   DELTARELAY_DEVICE static QueueCounts of(QueueWord word) {
     const auto field = [&](int index) { return static_cast<int>(word >> index * kBits & ((1 << kBits) - 1)); };
-    return {field(0), field(1), field(2)};
+    return {field(0), field(1), field(2), field(3)};
   }
   [[nodiscard]] DELTARELAY_DEVICE QueueWord word() const {
-    return (static_cast<QueueWord>(resumed) << kBits | relieved) << kBits | started;
+    return ((static_cast<QueueWord>(resumed) << kBits | relieved) << kBits | spares) << kBits | started;
   }
 };
 
@@ -39,13 +40,16 @@ struct Stint {
   DELTARELAY_DEVICE void draw(const Preemption& preemption, int parking_warps) {
     *this = {.block = block_index(), .chain = block_index(), .next_look = kNever};
     if (preemption.queue == nullptr) return;
-    const QueueCounts counts = QueueCounts::of(atomicAdd(preemption.queue, QueueWord{1}));
-    block = chain = counts.started;
+    // The first blocks keep their places: the GPU then leaves idle those multiprocessors that share a cache with most.
+    const int chains = preemption.gangs * preemption.gang;
+    const bool spare = block >= chains;
+    const QueueWord word = atomicAdd(preemption.queue, QueueCounts{spare ? 0 : 1, spare ? 1 : 0}.word());
+    if (spare) block = chains + QueueCounts::of(word).spares;
     if (block % preemption.gang == 0) next_look = preemption.quantum;
+    if (!spare) return;
     const int index = block / preemption.gang;
-    if (index < preemption.gangs) return;
     chain = -1;
-    if (index >= preemption.gangs + counts.resumed) return;
+    if (index >= preemption.gangs + QueueCounts::of(word).resumed) return;
     const volatile StintRecord& record = preemption.records[index];
     wait_for_counter(&preemption.records[index].parked, preemption.gang * parking_warps);
     chain = record.gang * preemption.gang + block % preemption.gang;
@@ -67,7 +71,8 @@ struct Stint {
   DELTARELAY_DEVICE bool claims_room(const Preemption& preemption, int turns) {
     const QueueWord word = *static_cast<const volatile QueueWord*>(preemption.queue);
     const QueueCounts counts = QueueCounts::of(word);
-    const int first = max(counts.relieved, (counts.started + preemption.gang - 1) / preemption.gang);
+    const int started = counts.spares > 0 ? preemption.gangs * preemption.gang + counts.spares : counts.started;
+    const int first = max(counts.relieved, (started + preemption.gang - 1) / preemption.gang);
     const int last = preemption.gangs + counts.resumed;
     const int spares = preemption.spares - counts.resumed;
     const int end = first_turn + turns;
@@ -79,7 +84,7 @@ struct Stint {
     // The more that wait, the longer each must, for the spare blocks to last.
     const int lead = max(preemption.quantum, (last - first) * remaining / spares);
     next_look = static_cast<const volatile StintRecord*>(preemption.records)[first].first_turn + lead - first_turn;
-    const QueueCounts next{counts.started, first + 1, counts.resumed + 1};
+    const QueueCounts next{counts.started, counts.spares, first + 1, counts.resumed + 1};
     if (turns < next_look || atomicCAS(preemption.queue, word, next.word()) != word) return false;
     next_look = kNever;
     successor = last;
