@@ -11,8 +11,6 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn.modules import module as torch_modules
 
-from .._autocast import autocast
-from .._tracing import needs_operator
 from ._forwards import is_linear
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -22,15 +20,26 @@ _NARROW = 128  # Products with so few outputs are bound by reading their input, 
 def project(x: Tensor, *groups: Sequence[Any]) -> Sequence[Tensor]:
     """For each group of layers, their outputs side by side."""
     layers = [layer for group in groups for layer in group]
-    if needs_operator(x) or type(x) is not Tensor or x.shape[1] == 1 or not all(map(_is_only_a_product, layers)):
+    if _is_watched(x) or x.shape[1] == 1 or not all(map(_is_only_a_product, layers)):
         return [torch.cat([each(x) for each in group], -1) if group[1:] else group[0](x) for group in groups]
-    weights = [[autocast(layer.weight, 0) for layer in group] for group in groups]
+    weights = [[_autocast(layer.weight) for layer in group] for group in groups]
     narrow = {index: group[0] for index, group in enumerate(weights) if len(group) == 1 and len(group[0]) <= _NARROW}
     products = [group for index, group in enumerate(weights) if index not in narrow]
     products += [[torch.cat(list(narrow.values()))]] if narrow else []
-    outputs = _Products.apply(list(map(len, products)), autocast(x), *chain.from_iterable(products))
+    outputs = _Products.apply(list(map(len, products)), _autocast(x), *chain.from_iterable(products))
     wide, parts = iter(outputs), iter(outputs[-1].split(list(map(len, narrow.values())), -1) if narrow else ())
     return [next(parts if index in narrow else wide) for index in range(len(groups))]
+
+
+def _is_watched(x: Tensor) -> bool:
+    """Compilers and selective checkpoints look for the layers' own products."""
+    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0 or type(x) is not Tensor
+
+
+def _autocast(x: Tensor) -> Tensor:
+    device = x.device.type
+    casts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device) and x.dtype != torch.float64
+    return x.to(torch.get_autocast_dtype(device)) if casts else x
 
 
 def _is_only_a_product(layer: Any) -> bool:
