@@ -87,10 +87,12 @@ add_library(deltarelay SHARED
   src/ops/gather.cpp
   src/ops/logprobs.cpp
   src/ops/mixer.cpp
+  src/ops/mixer_step.cpp
   src/ops/norm.cpp
   src/ops/serving_bound.cpp
   src/ops/slot_values.cpp
   src/ops/slots.cpp
+  src/ops/split_prefill.cpp
   src/ops/values.cpp)
 add_library(deltarelay::deltarelay ALIAS deltarelay)
 target_compile_features(deltarelay PUBLIC cxx_std_20)

@@ -184,15 +184,52 @@ def decoding(device: str) -> Results:
         q, k, v, g, beta = make.tokens(rule, 3, 2, key_size, value_size)
         drafts = make.indices([[0, 1], [-1, -1], [5, 2]])
         yield recurrent(q, k, v, g=g, beta=beta, initial_state=pool, state_indices=drafts)[0]
-        if key_size < 128:  # Prefill runs the chunked kernels too, and these sizes keep it off Hopper's.
-            yield chunked(
-                *make.tokens(rule, 1, 100, key_size, value_size),
-                initial_state=pool,
-                cu_seqlens=make.indices([0, 10, 100]),
-                state_indices=make.indices([1, 5]),
-                checkpoint_indices=make.indices([[-1, -1], [3, 4]]),
-                checkpoint_every=40,
-            )[0]
+        yield pool
+    for rule, v_first in itertools.product(RULES, (False, True)):
+        yield from verify(make, rule, v_first)
+        yield from step(make, rule, v_first)
+
+
+def verify(make: Inputs, rule: str, v_first: bool) -> Results:
+    """A tree of draft tokens, from 16-bit pools into scratches."""
+    q, k, v, g, beta = make.tokens(rule, 2, 5, 128, 72)
+    states, windows = (2, 72, 128) if v_first else (2, 128, 72), (3, 136) if v_first else (136, 3)
+    slots: dict[str, Any] = {"state_indices": make.indices([2, 0]), "draft_parents": make.indices([[0, 0, 0, 1, 2]] * 2)}
+    scratch = make.floats(2, 5, *states)
+    options = {"initial_state": make.normal(3, *states), "state_v_first": v_first, "draft_states": scratch}
+    yield from (RULES[rule][1](q, k, v, g=g, beta=beta, **options, **slots)[0], scratch)
+    pool, scratch = (x.mT if v_first else x for x in (make.normal(3, *windows), make.normal(2, 5, *windows)))
+    x, weight = make.normal(2, 5, 136), make.normal(136, 4)
+    yield from (dr.causal_conv1d_update(x, pool, weight=weight, draft_states=scratch, **slots)[0], scratch)
+
+
+def step(make: Inputs, rule: str, v_first: bool) -> Results:
+    """A rolling window, alone and within the mixer's one kernel."""
+    _, _, gate, g, beta = make.tokens(rule, 2, 3, 128, 128)
+    qkv, weight, pool = make.normal(2, 3, 512), make.normal(512, 4), make.normal(7, 2, 128, 128)
+    windows = make.normal(7, 5, 512).mT if v_first else make.normal(7, 512, 5)
+    indices = make.indices([[1, 2, 3], [6, 5, 4]])
+    slots: dict[str, Any] = {"num_accepted_tokens": make.indices([3, 1]), "history_first": True}
+    yield dr.causal_conv1d_update(qkv, windows, weight=weight, state_indices=indices[:, 0], **slots)[0]
+    slots |= {"initial_state": pool, "initial_conv_state": windows, "state_indices": indices, "state_v_first": v_first}
+    weights: dict[str, Any] = {"conv_weight": weight, "norm_weight": make.floats(128), "A_log": make.floats(2)}
+    yield from (dr.delta_mixer_step(qkv, g, beta, gate, key_heads=1, **weights, **slots), pool, windows)
+
+
+def prefill(device: str) -> Results:
+    """A single token beside a prompt that is cut, with checkpoints in its first chunk, between two, and within one."""
+    for rule, dtype, sizes in itertools.product(RULES, (torch.bfloat16, torch.float16), [(128, 128), (40, 22)]):
+        make = Inputs(device, dtype)
+        pool = make.normal(6, 2, *sizes)
+        yield RULES[rule][0](
+            *make.tokens(rule, 1, 1501, *sizes),
+            initial_state=pool,
+            state_v_first=sizes[0] == sizes[1] and rule == "gdn",
+            cu_seqlens=make.indices([0, 1, 1501]),
+            state_indices=make.indices([1, 5]),
+            checkpoint_indices=make.indices([[-1, -1, -1], [2, 3, 4]]),
+            checkpoint_offsets=make.indices([[0, 0, 0], [9, 128, 1000]]),
+        )[0]
         yield pool
 
 
@@ -236,6 +273,7 @@ FAMILIES = {
         norm,
         logprobs,
         decoding,
+        prefill,
         attention_general,
         attention_hopper,
         attention_one_pass,

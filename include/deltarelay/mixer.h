@@ -12,6 +12,7 @@
 #include "deltarelay/delta_rule.h"
 #include "deltarelay/export.h"
 #include "deltarelay/norm.h"
+#include "deltarelay/serving.h"
 #include "deltarelay/tensor.h"
 
 namespace deltarelay {
@@ -74,6 +75,16 @@ struct MixerBackward {
   TensorView grad_initial_conv_state;
 };
 
+/// Decoding, in place on two pools as in serving.h: `inputs.initial_state` and `inputs.initial_conv_state`. It takes no
+/// context. docs/serving.md says which calls a GPU serves in one launch, and with no workspace.
+struct MixerStep {
+  MixerInputs inputs;
+  /// Of both pools, without `draft_states` and `draft_parents`. With `state_indices` [N, S] and `history_first`, the
+  /// convolution rolls its window through the slot in column 0.
+  Slots slots;
+  TensorView output;  ///< Of the shape and type of gate.
+};
+
 DELTARELAY_API StateShape state_shape(const MixerForward& call);
 DELTARELAY_API std::array<std::int64_t, 3> conv_state_shape(const MixerForward& call);
 DELTARELAY_API std::size_t saved_bytes(const MixerForward& call);
@@ -82,8 +93,10 @@ DELTARELAY_API SavedSize saved_size(const MixerForward& call);
 
 DELTARELAY_API std::size_t workspace_bytes(const MixerForward& call, int threads = 0);
 DELTARELAY_API std::size_t workspace_bytes(const MixerBackward& call, int threads = 0);
+DELTARELAY_API std::size_t workspace_bytes(const MixerStep& call, int threads = 0);
 
 DELTARELAY_API void run(const MixerForward& call, const Execution& execution);
 DELTARELAY_API void run(const MixerBackward& call, const Execution& execution);
+DELTARELAY_API void run(const MixerStep& call, const Execution& execution);
 
 }  // namespace deltarelay

@@ -1,9 +1,11 @@
-// Decoding, and prefill in place on a pool of states. Calls work as in delta_rule.h, and take no context.
+// Decoding, and prefill in place on a pool of states. Calls work as in delta_rule.h.
 //
 // Each document is a sequence's new tokens. With `state_indices`, `inputs.initial_state` is the pool: it has a row for
 // each slot, any strides and any float type, and is overwritten. The convolution's is [slots, D, columns], with at
-// least W - 1 columns. What is marked CPU throws ValueError on a GPU, as does a recurrence's pool that is not float32,
-// and a convolution's that has not W columns.
+// least W - 1 columns.
+//
+// Only prefill takes a context, with a batch of 1 and without checkpoints. The sequences are then the documents of all
+// ranks, and each rank's pool gets every final state.
 #pragma once
 
 #include <cstddef>
@@ -19,7 +21,7 @@ namespace deltarelay {
 
 /// Which slots of a pool the N sequences use. The tensors lie on the device of the tokens, and indices are int32 or
 /// int64. No two sequences may share a slot. On a GPU the values are unchecked, and a slot past the pool counts as -1.
-/// On the CPU a sequence without tokens may name any slot, and leaves it alone, unless it has no history.
+/// A sequence without tokens may name any slot, and leaves it alone, unless it has no history.
 struct Slots {
   /// [N]: the slot that a sequence starts from and ends in. -1 marks padding, which gives zeros and touches no slot.
   /// In decoding also [N, S], for up to S draft tokens: the state after token j goes to the slot in column j.
@@ -34,23 +36,23 @@ struct Slots {
   /// in column c, unless that is -1 or the sequence is shorter.
   TensorView checkpoint_indices;
   std::int64_t checkpoint_every = 0;
-  /// CPU. One more index that means what -1 does, wherever slots are named.
+  /// One more index that means what -1 does, wherever slots are named.
   std::int64_t padding_slot = -1;
-  /// CPU. Instead of `checkpoint_every`: [N] or [N, C], like `checkpoint_indices`. The tokens before each checkpoint,
+  /// Instead of `checkpoint_every`: [N] or [N, C], like `checkpoint_indices`. The tokens before each checkpoint,
   /// which rise along a row. A negative number skips it.
   TensorView checkpoint_offsets;
-  /// CPU. [rows, ...], of any float type: takes the checkpoints instead of the pool. With offsets [N] and no
+  /// [rows, ...], of any float type: takes the checkpoints instead of the pool. With offsets [N] and no
   /// `checkpoint_indices`, sequence n has row n.
   TensorView checkpoint_states;
-  /// CPU, in decoding. [rows, S, ...], of any float type: takes the state after each token, and the pool is only read.
+  /// In decoding: [rows, S, ...], of any float type: takes the state after each token, and the pool is only read.
   TensorView draft_states;
   /// Optional, [N]: each sequence's row of `draft_states`, or -1. By default sequence n has row n.
   TensorView draft_indices;
-  /// CPU. [N, S], for a tree of draft tokens: the earlier token that each one follows. Column 0, the root's, is not
+  /// [N, S], for a tree of draft tokens: the earlier token that each one follows. Column 0, the root's, is not
   /// read.
   TensorView draft_parents;
-  /// What a convolution's slot holds; needed with more than W columns. False: the last inputs, the newest last. True,
-  /// CPU: the last W - 1 inputs and then spare columns. With `num_accepted_tokens` and `state_indices` [N], that is a
+  /// What a convolution's slot holds; needed with more than W columns. False: the last inputs, the newest last. True:
+  /// the last W - 1 inputs and then spare columns. With `num_accepted_tokens` and `state_indices` [N], that is a
   /// rolling window: it is read from column num_accepted_tokens - 1, and left holding W - 2 inputs and all new tokens.
   std::optional<bool> history_first;
 };

@@ -63,10 +63,10 @@ nb::tuple convolution_backward(const nb::tuple& tensors, const nb::tuple& option
 }
 
 template <class Call>
-nb::object on_pool(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& slots) {
+nb::object on_pool(const nb::tuple& tensors, const nb::tuple& options, const Context* context, const nb::tuple& slots) {
   constexpr bool kDecodes = std::is_same_v<Call, ConvolutionUpdate>;
   const char* op = kDecodes ? "causal_conv1d_update" : kConvolution;
-  Call call{.inputs = convolution_inputs(tensors, options, nullptr, op, kDecodes ? "cache" : "initial_state"),
+  Call call{.inputs = convolution_inputs(tensors, options, context, op, kDecodes ? "cache" : "initial_state"),
             .slots = slots_of(slots, op)};
   Results results(Fields::of<"x">(tensors), call.inputs.x);
   add_output(results, slots, op, call.inputs.x, call.output);
@@ -83,8 +83,8 @@ void bind_convolution(nb::module_& module) {
   module.def("convolution_saved_bytes", [](const nb::tuple& tensors, const nb::tuple& options, const Context& context) {
     return saved_bytes(ConvolutionForward{.inputs = convolution_inputs(tensors, options, &context)});
   });
-  module.def("convolution_update", &on_pool<ConvolutionUpdate>, "tensors"_a, "options"_a, "slots"_a);
-  module.def("convolution_prefill", &on_pool<ConvolutionPrefill>, "tensors"_a, "options"_a, "slots"_a);
+  module.def("convolution_update", &on_pool<ConvolutionUpdate>, "tensors"_a, "options"_a, "context"_a.none(), "slots"_a);
+  module.def("convolution_prefill", &on_pool<ConvolutionPrefill>, "tensors"_a, "options"_a, "context"_a.none(), "slots"_a);
 }
 
 }  // namespace deltarelay::python

@@ -98,9 +98,9 @@ nb::tuple decode(const nb::tuple& tensors, const nb::tuple& options, const nb::t
   return results.run(call);
 }
 
-nb::object prefill(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& slots) {
+nb::object prefill(const nb::tuple& tensors, const nb::tuple& options, const Context* context, const nb::tuple& slots) {
   const char* op = op_name(options);
-  DeltaRulePrefill call{.inputs = inputs_of(op, tensors, options, nullptr), .slots = slots_of(slots, op)};
+  DeltaRulePrefill call{.inputs = inputs_of(op, tensors, options, context), .slots = slots_of(slots, op)};
   if (!call.inputs.k.present()) throw_type_error(op, "k", "a tensor", nb::none());
   Results results(Fields::of<"k">(tensors), call.inputs.k);
   add_output(results, slots, op, call.inputs.v, call.output);
@@ -165,7 +165,7 @@ void bind_delta_rule(nb::module_& module) {
   module.def("backward", &backward, "tensors"_a, "options"_a, "context"_a.none(), "saved"_a, "grad_output"_a,
              "grad_final_state"_a.none(), "with_initial_state"_a);
   module.def("decode", &decode, "tensors"_a, "options"_a, "slots"_a, "output_final_state"_a.none());
-  module.def("prefill", &prefill, "tensors"_a, "options"_a, "slots"_a);
+  module.def("prefill", &prefill, "tensors"_a, "options"_a, "context"_a.none(), "slots"_a);
   module.def("chunk_transitions", &chunk_transitions, "tensors"_a, "options"_a, "chunk_size"_a.none());
   module.def("state_summary", &state_summary, "tensors"_a, "options"_a);
   module.def("state_gradient_summary", &state_gradient_summary, "tensors"_a, "options"_a, "grad_output"_a.none());

@@ -8,6 +8,7 @@
 #include "deltarelay/context.h"
 #include "fields.h"
 #include "results.h"
+#include "slots.h"
 
 namespace deltarelay::python {
 namespace {
@@ -17,9 +18,9 @@ using namespace nb::literals;
 constexpr const char* kMixer = "delta_mixer";
 
 /// From `Tensors` and `Options` in _mixer/arguments.py.
-MixerInputs mixer_inputs(const nb::tuple& tensors, const nb::tuple& options, const Context* context) {
-  const Fields tensor(tensors, kMixer);
-  const Fields option(options, kMixer);
+MixerInputs mixer_inputs(const nb::tuple& tensors, const nb::tuple& options, const Context* context, const char* op = kMixer) {
+  const Fields tensor(tensors, op);
+  const Fields option(options, op);
   MixerInputs inputs{.qkv = tensor.view<"qkv">(),
                      .g = tensor.view<"g">(),
                      .beta = tensor.view<"beta">(),
@@ -45,6 +46,7 @@ MixerInputs mixer_inputs(const nb::tuple& tensors, const nb::tuple& options, con
                     .eps = option.number<"eps">().value_or(MixerOptions{}.eps),
                     .activation = option.flag<"silu">() ? NormActivation::silu : NormActivation::sigmoid,
                     .recompute = option.flag<"recompute">()};
+  inputs.options.recurrence.state_v_first = option.flag<"state_v_first">();
   return inputs;
 }
 
@@ -87,6 +89,14 @@ nb::tuple mixer_backward(const nb::tuple& tensors, const nb::tuple& options, con
   return gradients.run(call);
 }
 
+nb::object mixer_step(const nb::tuple& tensors, const nb::tuple& options, const Context* context, const nb::tuple& slots) {
+  constexpr const char* kOp = "delta_mixer_step";
+  MixerStep call{.inputs = mixer_inputs(tensors, options, context, kOp), .slots = slots_of(slots, kOp)};
+  Results results(Fields::of<"qkv">(tensors), call.inputs.qkv);
+  add_output(results, slots, kOp, call.inputs.gate, call.output);
+  return results.run(call)[0];
+}
+
 }  // namespace
 
 void bind_mixer(nb::module_& module) {
@@ -94,6 +104,7 @@ void bind_mixer(nb::module_& module) {
              "output_final_state"_a.none(), "save"_a, "saved_size"_a = nb::none());
   module.def("mixer_backward", &mixer_backward, "tensors"_a, "options"_a, "context"_a.none(), "saved"_a,
              "grad_output"_a, "grad_final_state"_a.none(), "grad_final_conv_state"_a.none());
+  module.def("mixer_step", &mixer_step, "tensors"_a, "options"_a, "context"_a.none(), "slots"_a);
   module.def(
       "mixer_saved_bytes",
       [](const nb::tuple& tensors, const nb::tuple& options, const Context* context) {

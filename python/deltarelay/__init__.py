@@ -10,6 +10,7 @@ from ._delta_rule.summaries import chunk_transitions, state_gradient_summary, st
 from ._delta_rule.training import chunk_gated_delta_rule, chunk_kda
 from ._latent_attention import latent_attention
 from ._logprobs import target_logprobs
+from ._mixer.decoding import delta_mixer_step
 from ._mixer.training import delta_mixer
 from ._native import version as __version__
 from ._norm import gated_rms_norm
@@ -25,6 +26,7 @@ __all__ = [
     "chunk_transitions",
     "compat",
     "delta_mixer",
+    "delta_mixer_step",
     "fla",
     "fused_recurrent_gated_delta_rule",
     "fused_recurrent_kda",

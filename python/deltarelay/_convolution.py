@@ -15,7 +15,7 @@ from ._failures import as_operator, collective, together
 from ._gradients import for_inputs, refuse_second_derivative, wants_gradient, zeros_if_none
 from ._saved import fake_saved
 from ._schemas import grouped
-from ._slots import Slots, call_in_place, refuse_context, register_in_place
+from ._slots import Slots, call_in_place, register_in_place
 from ._split import Split, define_split, keep
 from ._tracing import fake_like, is_traced, without_none
 
@@ -198,8 +198,7 @@ def _call(
         raise ValueError(f"{op}: batch_invariant must be off under a context, where the cuts depend on the packing")
     options, state, tensors = Options(silu=_is_silu(op, activation)), tensors.initial_state, tensors.autocast()
     if slots.first_given():
-        refuse_context(op, context)
-        output = call_in_place(op, "convolution_prefill", _native.convolution_prefill, tensors, options, slots)
+        output = call_in_place(op, "convolution_prefill", _native.convolution_prefill, tensors, options, slots, context)
         return output, state if output_final_state else None
     if state is not None:
         tensors = tensors._replace(initial_state=widened(state))

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
+from ._context import Context, split_of
+from ._failures import collective
 from ._gradients import wants_gradient
 from ._schemas import Structs
-from ._tracing import LIBRARY, define, fake_like, is_traced, without_none
+from ._tracing import LIBRARY, define, fake_like, is_traced, untraced, without_none
 
 
 class Slots(NamedTuple):
@@ -46,13 +48,13 @@ def register_in_place(name: str, structs: Structs, implementation: Implementatio
     """An operator that takes `structs` and then the slots. Its result is like tensor `like`, or empty with `out`."""
 
     def real(tensors: Any, options: Any, slots: Slots) -> Tensor:
-        return without_none((implementation(tensors, options, slots),), tensors.initial_state)[0]
+        return without_none((implementation(tensors, options, None, slots),), tensors.initial_state)[0]
 
     def fake(tensors: Any, options: Any, slots: Slots) -> Tensor:
         output = fake_like(getattr(tensors, like) if slots.out is None else None)
         return without_none((output,), tensors.initial_state)[0]
 
-    written = "initial_state", "checkpoint_states", "draft_states", "out"
+    written = "initial_state", "initial_conv_state", "checkpoint_states", "draft_states", "out"
     define(name, (*structs, Slots), "", 1, real, fake, written=written)
     LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
 
@@ -70,25 +72,25 @@ class _NoGradient(torch.autograd.Function):
         raise RuntimeError(f"{ctx.op}: a call that overwrites its states has no gradient")
 
 
-def call_in_place(op: str, name: str, eager: Implementation, tensors: Any, options: Any, slots: Slots) -> Tensor:
+def call_in_place(op: str, name: str, eager: Implementation, tensors: Any, options: Any, slots: Slots, context: Context | None = None) -> Tensor:
     """Runs the operator `name`, or its implementation `eager`. The pool is `tensors.initial_state`."""
+    if context is not None and torch.compiler.is_dynamo_compiling():  # An operator cannot both write and be an effect.
+        return untraced(call_in_place, op, name, eager, tensors, options, slots, context)
     if is_traced(op, tensors[1], tensors):
+        if context is not None:
+            raise RuntimeError(f"{op}: a call on a pool under a context cannot be traced")
         if wants_gradient(tensors):
             raise RuntimeError(f"{op}: a call that overwrites its states has no gradient; trace it under no_grad")
         traced: Tensor = getattr(torch.ops.deltarelay, name)(*tensors, *options, *slots)
         return traced if slots.out is None else slots.out
-    output = eager(tensors, options, slots)
+    output = eager(tensors, options, None, slots) if context is None else collective(split_of(context), eager, tensors, options, slots)
     increment_version(tensors.initial_state if slots.draft_states is None else slots.draft_states)
-    if slots.checkpoint_states is not None:
-        increment_version(slots.checkpoint_states)
+    for written in (slots.checkpoint_states, getattr(tensors, "initial_conv_state", None)):
+        if written is not None:
+            increment_version(written)
     if output is None:
         assert slots.out is not None
         increment_version(output := slots.out)
     if wants_gradient(tensors):
         output = _NoGradient.apply(op, output, *tensors)
     return output
-
-
-def refuse_context(op: str, context: object) -> None:
-    if context is not None:
-        raise ValueError(f"{op}: cp_context must be None with state_indices, got a context")

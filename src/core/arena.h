@@ -54,4 +54,10 @@ class Arena {
   std::size_t used_ = 0;
 };
 
+/// Stands for memory that the caller has yet to bring. Checks tell tensors apart by address, and nothing reads it.
+inline Arena unallocated(std::uintptr_t region) {
+  constexpr std::uintptr_t kRegionBytes = std::uintptr_t{1} << 60;
+  return Arena({reinterpret_cast<void*>(region * kRegionBytes), kRegionBytes});  // NOLINT(performance-no-int-to-ptr)
+}
+
 }  // namespace deltarelay

@@ -27,7 +27,7 @@ function(deltarelay_add_kernels target)
 endfunction()
 
 deltarelay_add_kernels(deltarelay_cuda_general ${DELTARELAY_CUDA_GENERAL_SOURCES} ${DELTARELAY_CUDA_ATTENTION_SOURCES}
-  ${DELTARELAY_CUDA_CONVOLUTION_SOURCES} ${DELTARELAY_CUDA_DECODE_SOURCES} ${DELTARELAY_CUDA_ROW_SOURCES} upload.cu)
+  ${DELTARELAY_CUDA_CONVOLUTION_SOURCES} ${DELTARELAY_CUDA_ROW_SOURCES} upload.cu)
 # Most of nvcc's time goes into making PTX, and these kernels need nothing newer than sm_80's. So it is made once, and
 # assembled for each target. Any other form of target, such as `native`, is left to CMake.
 if(architectures MATCHES "^([0-9]+(-real|-virtual)?;?)+$")
@@ -39,8 +39,8 @@ if(architectures MATCHES "^([0-9]+(-real|-virtual)?;?)+$")
   set_target_properties(deltarelay_cuda_general PROPERTIES CUDA_ARCHITECTURES OFF)
   target_compile_options(deltarelay_cuda_general PRIVATE --gpu-architecture=compute_80 --gpu-code=${codes})
 endif()
-# From sm_90 on, the fold lets the next kernel start early.
-deltarelay_add_kernels(deltarelay_cuda_fold ${DELTARELAY_CUDA_FOLD_SOURCES})
+# From sm_90 on, these overlap with the kernels before and after them.
+deltarelay_add_kernels(deltarelay_cuda_overlapping ${DELTARELAY_CUDA_DECODE_SOURCES} ${DELTARELAY_CUDA_FOLD_SOURCES})
 if(with_hopper)
   deltarelay_add_kernels(deltarelay_cuda_hopper
     ${DELTARELAY_CUDA_HOPPER_SOURCES} ${DELTARELAY_CUDA_HOPPER_ATTENTION_SOURCES})

@@ -142,6 +142,18 @@ DeviceGuard::~DeviceGuard() {
   driver().release(pushed_);
 }
 
+bool has_hopper_features(const void* kernel) {
+  static std::mutex mutex;
+  static std::map<std::pair<int, const void*>, bool> known;
+  int device = 0;
+  check(cudaGetDevice(&device), "find the current device");
+  const std::lock_guard lock(mutex);
+  if (const auto found = known.find({device, kernel}); found != known.end()) return found->second;
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel), "ask what a kernel was compiled for");
+  return known[{device, kernel}] = attributes.ptxVersion >= 90;
+}
+
 void launch_kernel(const void* kernel, const Grid& grid, const void* arguments, void* stream) {
   if (grid.blocks == 0) return;
   if (grid.blocks > std::numeric_limits<int>::max()) {
@@ -149,14 +161,22 @@ void launch_kernel(const void* kernel, const Grid& grid, const void* arguments, 
   }
   if (grid.shared_bytes > kDefaultSharedBytes) allow_shared_memory(kernel, grid.shared_bytes);
   void* pointer = const_cast<void*>(arguments);
-  cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  unsigned count = 0;
+  if (grid.overlaps && has_hopper_features(kernel)) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  }
   const cudaLaunchConfig_t config{.gridDim = dim3(static_cast<unsigned>(grid.blocks)),
                                   .blockDim = dim3(grid.threads),
                                   .dynamicSmemBytes = grid.shared_bytes,
                                   .stream = static_cast<cudaStream_t>(stream),
-                                  .attrs = &overlap,
-                                  .numAttrs = grid.overlaps ? 1U : 0U};
+                                  .attrs = attributes.data(),
+                                  .numAttrs = count};
   check(cudaLaunchKernelExC(&config, kernel, &pointer), "launch a kernel");
 }
 

@@ -24,10 +24,14 @@ struct Grid {
   std::int64_t blocks = 0;
   int threads = 0;
   std::size_t shared_bytes = 0;
-  /// Whether it may start while the kernel before still runs. Only from Hopper on. It must then
-  /// `wait_for_previous_kernel`.
+  /// Whether it may start while the kernel before still runs. It must then `wait_for_previous_kernel`. It does so only
+  /// with `has_hopper_features`.
   bool overlaps = false;
+  int cluster = 1;  ///< Blocks that run at the same time. More than 1 need `has_hopper_features`.
 };
+
+/// Whether the current device runs code for it that was compiled for sm_90 or later.
+bool has_hopper_features(const void* kernel);
 
 /// `kernel` takes one argument, the struct at `arguments`. An empty grid does nothing.
 void launch_kernel(const void* kernel, const Grid& grid, const void* arguments, void* stream);

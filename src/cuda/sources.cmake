@@ -10,6 +10,6 @@ set(DELTARELAY_CUDA_HOPPER_SOURCES
   delta_rule/hopper/state_summary.cu delta_rule/hopper/gradient_summary.cu)
 set(DELTARELAY_CUDA_CONVOLUTION_SOURCES convolution/kernels.cu)
 set(DELTARELAY_CUDA_ROW_SOURCES logprobs/kernels.cu norm/kernels.cu)
-set(DELTARELAY_CUDA_DECODE_SOURCES delta_rule/decode/kernels.cu)
+set(DELTARELAY_CUDA_DECODE_SOURCES delta_rule/decode/kernels.cu delta_rule/decode/mixer_step.cu convolution/update.cu)
 set(DELTARELAY_CUDA_ATTENTION_SOURCES attention/general.cu attention/list_tiles.cu attention/row_kernels.cu)
 set(DELTARELAY_CUDA_HOPPER_ATTENTION_SOURCES attention/hopper/backward.cu attention/hopper/forward.cu)

@@ -52,11 +52,29 @@ struct ConvolutionBackwardParams {
 struct ConvolutionUpdateParams {
   ConvolutionProblem problem;
   Sequences sequences;
-  TensorView pool;  ///< [slots, D, W] or, for `serve`, at least W - 1 columns; any of the three float types.
+  TensorView pool;  ///< [slots, D, columns], with at least W - 1 columns; any of the three float types.
   TensorView residual;
   TensorView output;
   /// The output holds a forward from zero states already, so only the tokens that see a state are written again.
   bool after_forward = false;
+  SlotOptions options;
+
+  [[nodiscard]] constexpr Requests requests() const { return {sequences, options}; }
+
+  /// How many columns of a slot hold the inputs before a sequence's tokens, and the first of them.
+  [[nodiscard]] constexpr std::int64_t history_columns() const {
+    return options.window_accepted.dims < 0 ? pool.shape[2] : problem.width - 1;
+  }
+  [[nodiscard]] constexpr std::int64_t history_begin(const Sequence& sequence) const {
+    if (options.window_accepted.dims < 0) return 0;
+    return clamped(integer_at(options.window_accepted, sequence.index), 1, pool.shape[2] - problem.width + 2) - 1;
+  }
+
+  /// How many columns of its last slot a sequence writes.
+  [[nodiscard]] constexpr std::int64_t final_columns(const Sequence& sequence) const {
+    if (options.window_accepted.dims < 0) return pool.shape[2];
+    return clamped(problem.width - 2 + sequence.length, problem.width - 1, pool.shape[2]);
+  }
 
   [[nodiscard]] constexpr std::int64_t outputs_of(const Sequence& sequence) const {
     if (!after_forward) return sequence.length;
@@ -83,12 +101,6 @@ class ConvolutionKernels {
   virtual void run(const ConvolutionBackwardParams& params, const Execution& execution) const = 0;
   virtual void run(const ConvolutionUpdateParams& params, const Execution& execution) const = 0;
   virtual void run(const RowSumParams& params, const Execution& execution) const = 0;
-
-  /// An update with options. A back end overrides this once ops/slots.cpp lets any of them through.
-  virtual void serve(const ConvolutionUpdateParams& params, const SlotOptions& /*options*/,
-                     const Execution& execution) const {
-    run(params, execution);
-  }
 };
 
 }  // namespace deltarelay

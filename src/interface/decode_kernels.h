@@ -1,6 +1,6 @@
 // The kernels that take the recurrence's states through slots, and the interface that each back end implements.
 // Everything here has passed validation. States are [rows, HV, K, V], with any strides. They are float32, except
-// that decoding takes any float type that ops/slots.cpp lets through.
+// that pools and scratches have any float type.
 #pragma once
 
 #include <cstddef>
@@ -28,7 +28,8 @@ struct GatherParams {
   TensorView rows;
 };
 
-/// Each sequence's row into its last slot. The outputs of padding sequences become zero instead.
+/// Each sequence's row into its last slot. The outputs of padding sequences become zero instead. Either the output or
+/// the two others may be absent.
 struct ScatterParams {
   Sequences sequences;
   TensorView pool;

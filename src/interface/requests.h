@@ -9,9 +9,8 @@
 
 namespace deltarelay {
 
-/// The defaults change nothing. A back end gets other values only where ops/slots.cpp lets them through.
+/// The defaults change nothing.
 struct SlotOptions {
-  std::int64_t padding_slot = kNoSlot;
   TensorView stop_offsets;  ///< Optional, [N, stops]: the tokens before each checkpoint, or a negative number.
   /// Optional: the stops go here instead of into the pool, whose shape it has but for its rows.
   TensorView stop_states;
@@ -40,7 +39,7 @@ struct Requests {
   [[nodiscard]] constexpr Sequence operator[](std::int64_t index) const {
     Sequence sequence = sequences[index];
     if (sequence.padding || sequences.state_indices.dims < 0) return sequence;
-    if (named_slot(index) == options.padding_slot || (sequence.length == 0 && sequence.first_slot != kNoSlot)) {
+    if (sequence.length == 0 && sequence.first_slot != kNoSlot) {
       sequence.padding = true;
       sequence.first_slot = kNoSlot;
     }
@@ -64,15 +63,7 @@ struct Requests {
   /// Of `stop_states`, or else of the pool; `kNoSlot` for a stop that is skipped.
   [[nodiscard]] constexpr std::int64_t stop_row(const Sequence& sequence, std::int64_t stop) const {
     const std::int64_t tokens = tokens_before(sequence, stop);
-    if (tokens < 0 || tokens > sequence.length) return kNoSlot;
-    if (options.stop_states.dims < 0) {
-      const std::int64_t slot = sequences.stop_slot(sequence, stop);
-      return slot == options.padding_slot ? kNoSlot : slot;
-    }
-    const TensorView& rows = options.drafts > 0 ? options.draft_indices : sequences.stop_indices;
-    const std::int64_t row =
-        rows.dims < 0 ? sequence.index : integer_at(rows, sequence.index, rows.dims == 2 ? stop : 0);
-    return row >= 0 && row < options.stop_states.shape[0] ? row : kNoSlot;
+    return tokens < 0 || tokens > sequence.length ? kNoSlot : named_row(sequence, stop);
   }
 
   [[nodiscard]] constexpr TensorView stop_state(const TensorView& pool, const Sequence& sequence,
@@ -81,11 +72,17 @@ struct Requests {
                     stop * options.draft_stride);
   }
 
-  /// In decoding, what takes the state after a token.
+  /// In decoding, the row that takes the state after a token: of `stop_states`, or else of the pool.
+  [[nodiscard]] constexpr std::int64_t row_after(const Sequence& sequence, std::int64_t token) const {
+    if (!has_drafts()) return token + 1 == sequence.length ? sequence.last_slot : kNoSlot;
+    return token < (options.drafts > 0 ? options.drafts : sequences.stop_indices.shape[1]) ? named_row(sequence, token)
+                                                                                           : kNoSlot;
+  }
+
   [[nodiscard]] constexpr TensorView state_after(const TensorView& pool, const Sequence& sequence,
                                                  std::int64_t token) const {
-    if (!has_drafts()) return state_at(pool, token + 1 == sequence.length ? sequence.last_slot : kNoSlot);
-    return token < stops(sequence) ? stop_state(pool, sequence, token) : TensorView{};
+    return state_at(options.drafts > 0 ? options.stop_states : pool, row_after(sequence, token),
+                    token * options.draft_stride);
   }
 
   /// The token that another follows. Negative tokens are the history.
@@ -96,10 +93,12 @@ struct Requests {
   }
 
  private:
-  [[nodiscard]] constexpr std::int64_t named_slot(std::int64_t index) const {
-    const TensorView &indices = sequences.state_indices, &accepted = sequences.num_accepted_tokens;
-    return integer_at(indices, index,
-                      accepted.dims < 0 ? 0 : clamped(integer_at(accepted, index), 1, indices.shape[1]) - 1);
+  [[nodiscard]] constexpr std::int64_t named_row(const Sequence& sequence, std::int64_t stop) const {
+    if (options.stop_states.dims < 0) return sequences.stop_slot(sequence, stop);
+    const TensorView& rows = options.drafts > 0 ? options.draft_indices : sequences.stop_indices;
+    const std::int64_t row =
+        rows.dims < 0 ? sequence.index : integer_at(rows, sequence.index, rows.dims == 2 ? stop : 0);
+    return row >= 0 && row < options.stop_states.shape[0] ? row : kNoSlot;
   }
 };
 

@@ -41,6 +41,7 @@ struct Sequences {
   std::int64_t count = 0;   ///< N
   std::int64_t tokens = 0;  ///< T
   std::int64_t slots = 0;
+  std::int64_t padding_slot = kNoSlot;
   TensorView cu_seqlens;     ///< Optional.
   TensorView state_indices;  ///< Optional; without it sequence n has slot n.
   TensorView has_initial_state;
@@ -87,12 +88,6 @@ struct Sequences {
     return slot_or_none(integer_at(stop_indices, sequence.index, stop));
   }
 
-  /// In decoding, the slot that takes the state after a token.
-  [[nodiscard]] constexpr std::int64_t slot_after(const Sequence& sequence, std::int64_t token) const {
-    if (!has_drafts()) return token + 1 == sequence.length ? sequence.last_slot : kNoSlot;
-    return token < stop_indices.shape[1] ? stop_slot(sequence, token) : kNoSlot;
-  }
-
   // Cut every `stop_every` tokens, the sequences fall into pieces. This numbering needs no running sum, and leaves at
   // most two empty pieces after each sequence.
   [[nodiscard]] constexpr std::int64_t pieces() const { return (packed() ? 1 : count) * tokens / stop_every + count; }
@@ -116,7 +111,7 @@ struct Sequences {
 
  private:
   [[nodiscard]] constexpr std::int64_t slot_or_none(std::int64_t slot) const {
-    return slot >= 0 && slot < slots ? slot : kNoSlot;
+    return slot >= 0 && slot < slots && slot != padding_slot ? slot : kNoSlot;
   }
 
   [[nodiscard]] constexpr bool has_history(std::int64_t index) const {

@@ -54,7 +54,7 @@ Backend cuda_backend(const Checker& check, Argument argument) {
           cuda::decode_kernels(),
           cuda::attention_kernels(chosen_kernel_family(check)),
           cuda::norm_kernels(),
-          cuda::logprobs_kernels()};
+          cuda::logprobs_kernels(), nullptr, &cuda::mixer_kernels()};
 }
 #else
 Backend cuda_backend(const Checker& check, Argument argument) {

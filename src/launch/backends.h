@@ -8,6 +8,7 @@
 #include "interface/decode_kernels.h"
 #include "interface/delta_rule_kernels.h"
 #include "interface/logprobs_kernels.h"
+#include "interface/mixer_kernels.h"
 #include "interface/norm_kernels.h"
 #include "interface/prefill_kernels.h"
 #include "interface/tensor_kernels.h"
@@ -23,6 +24,7 @@ struct Backend {
   const NormKernels& norm;
   const LogprobsKernels& logprobs;
   const PrefillKernels* prefill = nullptr;  ///< Optional.
+  const MixerKernels* mixer = nullptr;  ///< Optional.
 };
 
 /// Fails unless this build and this machine can run on the argument's device.

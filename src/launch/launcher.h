@@ -37,6 +37,7 @@ class Launcher {
   }
 
   [[nodiscard]] bool live() const { return live_; }
+  [[nodiscard]] int threads() const { return execution_.threads; }
   [[nodiscard]] void* stream() const { return execution_.stream; }
 
   /// Scratch memory that lasts until the op ends.
@@ -72,14 +73,21 @@ class Launcher {
 
   void run(const ConvolutionBackwardParams& params) { run_or_size(backend_.convolution, params); }
 
-  void run(const ConvolutionUpdateParams& params, const SlotOptions& options) {
-    if (live_) backend_.convolution.serve(params, options, execution_);
+  void run(const ConvolutionUpdateParams& params) {
+    if (live_) backend_.convolution.run(params, execution_);
   }
 
   void run(const DecodeParams& params) { run_on_threads(backend_.decode, params); }
 
   [[nodiscard]] bool prefills_in_place() const { return backend_.prefill != nullptr; }
   void run(const PrefillParams& params) { run_on_threads(*backend_.prefill, params); }
+
+  [[nodiscard]] bool fuses(const MixerStepParams& params) const {
+    return backend_.mixer != nullptr && backend_.mixer->supports(params);
+  }
+  void run(const MixerStepParams& params) {
+    if (live_) backend_.mixer->run(params, execution_);
+  }
 
   /// The steps around a prefill.
   template <class Params>

@@ -3,7 +3,9 @@
 #include "deltarelay/serving.h"
 #include "ops/comparison.h"
 #include "ops/documents.h"
+#include "ops/serving_params.h"
 #include "ops/slots.h"
+#include "ops/split_prefill.h"
 #include "ops/staging.h"
 #include "parallel/convolution/halo.h"
 
@@ -126,11 +128,8 @@ class Convolution {
     };
   }
 
-  /// In prefill the ordinary forward runs from zero states, and an update then mends each sequence's first tokens.
-  [[nodiscard]] auto steps(Argument pool, const Slots& slots, const TensorView& output, Phase phase) const {
-    check_pool(pool, slots, phase);
-    check_.like({"output", output}, x());
-    check_.writable({{"output", output}, pool}, {x(), weight(), bias(), residual()});
+  [[nodiscard]] ConvolutionUpdateParams params(Argument pool, const Slots& slots, const TensorView& output, Phase phase) const {
+    check_pool(pool, slots, output, phase);
     CheckedSlots served = checked_slots(check_, x(), documents_, slots, {pool, problem_.width}, phase);
     SlotOptions& options = served.options;
     check_.writable({{stop_states(slots).name, options.stop_states}},
@@ -139,13 +138,18 @@ class Convolution {
     const bool has_spare = slots.history_first.value_or(false) && !options.window_accepted.present();
     const std::int64_t columns = has_spare ? problem_.width - 1 : pool.view.shape[2];
     options.stop_states = options.stop_states.slice(2, 0, columns);
-    const ConvolutionUpdateParams checked{.problem = problem_,
+    return {.problem = problem_,
                                           .sequences = served.sequences,
                                           .pool = pool.view.slice(2, 0, columns),
                                           .residual = inputs_.residual,
                                           .output = output,
-                                          .after_forward = phase == Phase::prefill};
-    return [this, checked, options](Launcher& launcher) {
+                                          .after_forward = phase == Phase::prefill,
+ .options = options};
+  }
+
+  /// In prefill the ordinary forward runs from zero states, and an update then mends each sequence's first tokens.
+  [[nodiscard]] auto steps(const ConvolutionUpdateParams& checked) const {
+    return [this, checked](Launcher& launcher) {
       ConvolutionUpdateParams params = checked;
       Staging staging(documents_, launcher, true);
       staging.input(params.problem.x);
@@ -154,8 +158,27 @@ class Convolution {
       params.sequences = with_boundaries(params.sequences, documents_, launcher);
       params.problem.cu_seqlens = params.sequences.cu_seqlens;
       if (params.after_forward) launcher.run(ConvolutionForwardParams{params.problem, params.residual, params.output});
-      launcher.run(params, options);
+      launcher.run(params);
       staging.finish();
+    };
+  }
+
+  /// Under a context. The pool's columns are the last of a state's W.
+  [[nodiscard]] auto split_steps(const ConvolutionPrefill& call) const {
+    const Argument pool{"initial_state", call.inputs.initial_state};
+    check_pool(pool, call.slots, call.output, Phase::prefill);
+    const std::int64_t columns = call.slots.history_first.value_or(false) ? problem_.width - 1 : pool.view.shape[2];
+    if (columns > problem_.width) {
+      check_.fail(pool.name, " must hold at most W = ", problem_.width, " inputs under a context, got ", columns);
+    }
+    return [this, &call, columns, slots = SplitSlots(check_, x(), documents_, call.slots, {pool, problem_.width})](Launcher& launcher) {
+      const auto as_moved = [&](const TensorView& states) {
+        return states.slice(2, states.shape[2] - columns, states.shape[2]).transpose(1, 2).unsqueeze(1);
+      };
+      const auto [rows, channels, width] = state_shape();
+      slots.issue(ConvolutionForward{.inputs = inputs_, .output = call.output},
+                  TensorView::contiguous(nullptr, DType::float32, inputs_.x.device, {rows, channels, width}),
+                  call.inputs.initial_state.slice(2, 0, columns), call.output.unsqueeze(2), as_moved, launcher);
     };
   }
 
@@ -172,7 +195,7 @@ class Convolution {
     check_.same_device(state, x());
   }
 
-  void check_pool(Argument pool, const Slots& slots, Phase phase) const {
+  void check_pool(Argument pool, const Slots& slots, const TensorView& output, Phase phase) const {
     check_.dims(pool, 3, "[slots, D, W]");
     const bool indexed = slots.state_indices.present();
     const std::int64_t columns = pool.view.shape[2];
@@ -188,6 +211,8 @@ class Convolution {
     check_.at_most(pool.name, columns, limits::kConvolutionColumns, "columns");
     check_.floating(pool);
     check_.same_device(pool, x());
+    check_.like({"output", output}, x());
+    check_.writable({{"output", output}, pool}, {x(), weight(), bias(), residual()});
   }
 
   template <class Params>
@@ -220,15 +245,26 @@ void launch_convolution(const Call& call, const Execution& execution) {
   Launcher::launch(convolution.checker(), convolution.x(), execution, convolution.agreed_steps(call));
 }
 
+template <class Use>
+auto with_update(const ConvolutionUpdate& call, Use use) {
+  constexpr const char* kUpdate = "causal_conv1d_update";
+  const ConvolutionInputs inputs = without_pool(Checker(kUpdate), call.inputs, true, Phase::decode);
+  const Convolution op(inputs, kUpdate);
+  return use(op, op.params({"cache", call.inputs.initial_state}, call.slots, call.output, Phase::decode));
+}
+
 /// Calls `use(op, steps)` for a call on a pool.
-template <class Call, class Use>
-auto with_pooled(const Call& call, Use use) {
-  constexpr bool kDecodes = std::is_same_v<Call, ConvolutionUpdate>;
-  const char* name = kDecodes ? "causal_conv1d_update" : kOp;
-  const ConvolutionInputs inputs = without_pool(Checker(name), call.inputs, true);
-  const Convolution op(inputs, name);
-  return use(op, op.steps({kDecodes ? "cache" : "initial_state", call.inputs.initial_state}, call.slots, call.output,
-                          kDecodes ? Phase::decode : Phase::prefill));
+template <class Use>
+auto with_pooled(const ConvolutionUpdate& call, Use use) {
+  return with_update(call, [&](const Convolution& op, const auto& params) { return use(op, op.steps(params)); });
+}
+
+template <class Use>
+auto with_pooled(const ConvolutionPrefill& call, Use use) {
+  const ConvolutionInputs inputs = without_pool(Checker(kOp), call.inputs, true, Phase::prefill);
+  const Convolution op(inputs);
+  if (inputs.context != nullptr) return use(op, op.split_steps(call));
+  return use(op, op.steps(op.params({"initial_state", call.inputs.initial_state}, call.slots, call.output, Phase::prefill)));
 }
 
 template <class Call>
@@ -246,6 +282,10 @@ void launch_pooled(const Call& call, const Execution& execution) {
 }
 
 }  // namespace
+
+ConvolutionUpdateParams params_of(const ConvolutionUpdate& call) {
+  return with_update(call, [](const Convolution& /*op*/, const auto& params) { return params; });
+}
 
 Signature signature_of(const ConvolutionForward& call) {
   return {.terms = Convolution(call.inputs).terms(), .results = {call.output, call.final_state}};

@@ -9,21 +9,16 @@ namespace deltarelay {
 namespace {
 
 /// Everything that the CUDA kernels cannot serve. With a kernel for one of these, its line goes.
-void refuse_what_cuda_lacks(const Checker& check, Argument tokens, const Slots& slots, const Pool& pool) {
-  if (tokens.view.device.type != DeviceType::cuda) return;
+void refuse_what_cuda_lacks(const Checker& check, Argument tokens, const Slots& slots, const Pool& pool, Phase phase) {
+  if (tokens.view.device.type != DeviceType::cuda || phase == Phase::decode || pool.width > 0) return;
   const auto refuse = [&](bool given, const auto&... option) {
     if (given) check.fail(option..., " runs only on the CPU, got ", tokens.name, " on ", tokens.view.device);
   };
   const auto& [name, states] = pool.states;
-  refuse(pool.width == 0 && states.dtype != DType::float32, name, " of type ", states.dtype);
-  refuse(slots.history_first.value_or(false), "history_first");
-  refuse(pool.width > 0 && states.shape[2] != pool.width, name, " with ", states.shape[2],
-         " columns for W = ", pool.width);
+  refuse(states.dtype != DType::float32, name, " of type ", states.dtype);
   refuse(slots.padding_slot >= 0 && slots.padding_slot < states.shape[0], "padding_slot = ", slots.padding_slot);
   refuse(slots.checkpoint_offsets.present(), "checkpoint_offsets");
   refuse(slots.checkpoint_states.present(), "checkpoint_states");
-  refuse(slots.draft_states.present(), "draft_states");
-  refuse(slots.draft_parents.present(), "draft_parents");
 }
 
 /// Checks the shapes and types of `Slots`, and restates them for the kernels.
@@ -37,10 +32,10 @@ class SlotShapes {
     sequences_ = {.count = documents.count,
                   .tokens = documents.tokens,
                   .slots = indexed ? pool.states.view.shape[0] : documents.count,
+                  .padding_slot = slots.padding_slot,
                   .cu_seqlens = documents.cu_seqlens,
                   .state_indices = slots.state_indices,
                   .has_initial_state = slots.has_initial_state};
-    options_.padding_slot = slots.padding_slot;
     check_states(phase);
     if (phase == Phase::prefill) {
       refuse_given({accepted(), drafts(), draft_indices(), parents()}, "in prefill");
@@ -199,7 +194,7 @@ class SlotShapes {
 CheckedSlots checked_slots(const Checker& check, Argument tokens, const Documents& documents, const Slots& slots,
                            const Pool& pool, Phase phase) {
   const CheckedSlots checked = SlotShapes(check, tokens, documents, slots, pool, phase).result();
-  refuse_what_cuda_lacks(check, tokens, slots, pool);
+  refuse_what_cuda_lacks(check, tokens, slots, pool, phase);
   if (tokens.view.device.type == DeviceType::cpu)
     check_values(check, {checked.sequences, checked.options}, slots, pool);
   return checked;

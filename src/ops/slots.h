@@ -42,8 +42,8 @@ inline Sequences with_boundaries(Sequences sequences, const Documents& documents
 
 /// The inputs without their pool, whose rows are not the documents.
 template <class Inputs>
-Inputs without_pool(const Checker& check, Inputs inputs, bool pooled) {
-  if (inputs.context != nullptr) check.fail("cp_context must be absent in decoding and with state_indices, got one");
+Inputs without_pool(const Checker& check, Inputs inputs, bool pooled, Phase phase) {
+  if (inputs.context != nullptr && phase == Phase::decode) check.fail("cp_context must be absent in decoding, got one");
   if (pooled) inputs.initial_state = {};
   return inputs;
 }

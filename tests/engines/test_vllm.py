@@ -10,6 +10,8 @@ from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedD
 from vllm.plugins import load_general_plugins
 
 import deltarelay
+import oracle
+from deltarelay._cli.error_limits import limit
 from deltarelay.vllm._mixer import Mixer
 from vllm_models import BLOCK, VOCABULARY, engine, save_model
 
@@ -60,12 +62,39 @@ def test_chunked_prefill_a_cache_hit_and_drafts(family, drafts, tmp_path, calls)
         (second,) = generate(llm, model, [long[:270] + tail])
         assert second.num_cached_tokens == 4 * BLOCK
         metrics = {each.name: each for each in llm.get_metrics()}
-    assert calls.keys() == {"causal_conv1d", "causal_conv1d_update", chunked, recurrent}
+    decoding = {"causal_conv1d_update", recurrent} | ({"delta_mixer_step"} if family == "KimiLinear" else set())
+    assert calls.keys() == {"causal_conv1d", chunked, *decoding}
     if drafts:
         accepted, drafted = (metrics[f"vllm:spec_decode_num_{name}_tokens"].value for name in ("accepted", "draft"))
         assert 0 < accepted < drafted
-        for op in ("causal_conv1d_update", recurrent):
+        for op in ["delta_mixer_step"] if family == "KimiLinear" else decoding:
             assert max(given(calls[op], "num_accepted_tokens")) > 1
+
+
+def test_qwen_in_bfloat16_decodes_in_one_op(tmp_path, monkeypatch, calls):
+    """vLLM hands over the gate only in that type. Each step is compared with the three ops and vLLM's own norm."""
+    from deltarelay.vllm._layers import QwenLayer
+
+    packed, errors = QwenLayer._forward_core_fused_norm_packed, []
+
+    def compared(layer, mixed_qkvz, ba, core_attn_out):
+        qkvz, out = mixed_qkvz, core_attn_out
+        pools, want, size = layer.kv_cache, torch.zeros_like(out.zero_()), out[0].numel()
+        layer.kv_cache = [x.clone() for x in pools]
+        layer._forward_core(qkvz[:, :-size], *layer.split_ba(ba), want)
+        want, want_pools, layer.kv_cache = layer.norm(want, qkvz[:, -size:].view_as(out)), layer.kv_cache, pools
+        packed(layer, qkvz, ba, out)
+        torch.testing.assert_close(list(pools), want_pools, rtol=0, atol=0, equal_nan=True)
+        errors.append(oracle.relative_error(out, want))
+
+    save_model("Qwen3_5", tmp_path)
+    with engine(tmp_path, dtype="bfloat16", speculative_config=NGRAMS) as llm:
+        monkeypatch.setattr(QwenLayer, "_forward_core_fused_norm_packed", compared)
+        calls.clear()
+        sampling = vllm.SamplingParams(temperature=0, max_tokens=12, detokenize=False)
+        llm.generate([{"prompt_token_ids": each} for each in prompts(9, 200)], sampling, use_tqdm=False)
+    assert max(errors) < limit("output", torch.bfloat16, "typical")
+    assert max(given(calls["delta_mixer_step"], "num_accepted_tokens")) > 1
 
 
 def test_no_step_reads_a_tensor_on_the_host(tmp_path, monkeypatch):
@@ -100,7 +129,7 @@ def test_with_batch_invariance_no_cut_changes_a_bit(tmp_path, monkeypatch, calls
         (alone,) = generate(llm, model, [prompt], 2)
         _, together = generate(llm, model, [other, prompt], 2)
     assert "chunk_kda" not in calls
-    assert [0, 7, 16] in [call["cu_seqlens"] for call in calls["fused_recurrent_kda"]]
+    assert [0, 7, 16] in [call.get("cu_seqlens") for call in calls["fused_recurrent_kda"]]
     assert alone.outputs[0].logprobs == together.outputs[0].logprobs
 
 

@@ -14,24 +14,24 @@ WIDTH = 4
 WRITTEN = "initial_state", "checkpoint_states", "draft_states"
 
 
-def make_case(kind, lengths, pool="float32", columns=WIDTH - 1, v_first=False, **options):
-    """On the CPU. The convolution has a whole strip of channels and a rest."""
+def make_case(device, kind, lengths, pool="float32", columns=WIDTH - 1, v_first=False, **options):
+    """The convolution has a whole strip of channels and a rest."""
     sizes = {} if kind == "convolution" else {"sizes": (32, 48), "heads": (1, 2)}
-    case = pool_cases.make_case("cpu", kind, lengths, v_first=v_first, **sizes | options)
+    case = pool_cases.make_case(device, kind, lengths, v_first=v_first, **sizes | options)
     if kind == "convolution":
         memory = torch.randn(*case.memory.shape[:2], columns, generator=torch.Generator().manual_seed(2))
         case.memory = memory.mT.contiguous().mT if v_first else memory
-    case.memory = case.memory.to(cases.DTYPES[pool])
+    case.memory = case.memory.to(device, cases.DTYPES[pool])
     return case
 
 
 def buffer(case, *leading, dtype="float32"):
-    return torch.full((*leading, *case.memory.shape[1:]), 7.0, dtype=cases.DTYPES[dtype])
+    return torch.full((*leading, *case.memory.shape[1:]), 7.0, dtype=cases.DTYPES[dtype], device=case.memory.device)
 
 
 def follow(case, state, tokens):
     """The oracle's outputs and state after these of the case's tokens."""
-    state, tokens = state.double(), list(tokens)
+    state, tokens = state.cpu().double(), list(tokens)
     if not tokens:
         return 0, state
     path = replace(case, tokens={name: x[:, tokens] for name, x in case.tokens.items()})
@@ -39,7 +39,7 @@ def follow(case, state, tokens):
         return pool_cases.advance(path, 0, len(tokens), state)
     width = case.others["weight"].shape[1]
     output, _ = pool_cases.advance(path, 0, len(tokens), torch.nn.functional.pad(state, (width - state.shape[1], 0)))
-    return output, torch.cat([state, path.tokens["x"][0].T], 1)[:, len(tokens) :]
+    return output, torch.cat([state, path.tokens["x"][0].T.cpu()], 1)[:, len(tokens) :]
 
 
 def _ancestors(parents, token):
@@ -97,9 +97,9 @@ def actual(case, phase, op=None):
 def check(case, phase):
     want_output, states = expected(case)
     allowed = limit("output", case.dtype, "persistent")
-    for label, (output, written) in cases.on_every_kernel("cpu", lambda: actual(case, phase)).items():
+    for label, (output, written) in cases.on_every_kernel(case.memory.device, lambda: actual(case, phase)).items():
         assert oracle.relative_error(output, want_output) <= allowed, label
-        assert not output[want_output.flatten(1).eq(0).all(1)].any(), f"{label}: padding is not zero"
+        assert not output.cpu()[want_output.flatten(1).eq(0).all(1)].any(), f"{label}: padding is not zero"
         before = {name: case.slots.get(name, case.memory[::2]) for name in written}
         for (name, at), state in states.items():
             rounding = oracle.relative_error(state.to(written[name].dtype), state)

@@ -9,7 +9,7 @@ import torch
 
 import deltarelay
 import oracle
-from deltarelay._cli.bench import attention, command, convolution, decoding, implementations, row_ops
+from deltarelay._cli.bench import attention, command, convolution, decoding, implementations, row_ops, serving
 from deltarelay._cli.error_limits import FLOAT32
 from deltarelay._cli.main import main
 from deltarelay._cli.workloads import Shape, make_inputs
@@ -75,10 +75,15 @@ def test_bench_compares_attention_with_pytorch(device, tmp_path, monkeypatch):
 
 def test_bench_compares_decoding_with_a_copy(device, tmp_path, monkeypatch):
     monkeypatch.setitem(decoding.SEQUENCES, device, (1,))
+    for name, value in {"SEQUENCES": (130,), "PROMPT": 200, "SINGLE_TOKENS": 2, "VALUE_HEADS": 2}.items():
+        monkeypatch.setattr(serving, name, value)
+    monkeypatch.setattr(serving, "KEY_HEADS", {"gdn": 1, "kda": 2})
     path = tmp_path / "results.json"
     options = f"--decode --device {device} --dtypes bfloat16 --peers --repeats 1"
     assert main(["bench", *options.split(), "--json", str(path)]) == 0
     rows = json.loads(path.read_text())["rows"]
+    rows, in_graphs = rows[:5], rows[5:]
+    assert [row["graph_ms"] > 0 for row in in_graphs] == [True] * (44 if device == "cuda" else 0)
     assert [row["op"] for row in rows] == ["gdn", "gdn", "kda", "kda", "convolution"]
     assert all(row["pool_ms"] > 0 and row["plain_ms"] > 0 for row in rows)
 

@@ -1,4 +1,4 @@
-"""Pools and calls as inference engines lay them out. Apart from `out`, these run only on the CPU."""
+"""Pools and calls as inference engines lay them out."""
 
 import re
 from dataclasses import replace
@@ -20,9 +20,9 @@ both_orders = pytest.mark.parametrize("v_first", [False, True])
 TREES = [[9, 0, 0, 1, 2], [-1, 0, 1, 0, 0], [7, 7, 7, 7, 7], [0, 0, 1, 2, 1]]
 
 
-def test_a_pool_of_one_column_less():
-    slot = torch.tensor([[[1.0, 2, 3]]])
-    y, _ = deltarelay.causal_conv1d_update(torch.tensor([[4.0]]), slot, weight=torch.ones(1, 4))
+def test_a_pool_of_one_column_less(device):
+    slot = torch.tensor([[[1.0, 2, 3]]], device=device)
+    y, _ = deltarelay.causal_conv1d_update(slot.new_tensor([[4.0]]), slot, weight=slot.new_ones(1, 4))
     assert (y.tolist(), slot.tolist()) == ([[10]], [[[2, 3, 4]]])
 
 
@@ -30,8 +30,8 @@ def test_a_pool_of_one_column_less():
 @both_orders
 @pytest.mark.parametrize(("width", "columns"), [(4, 3), (4, 7), (5, 4), (2, 1), (1, 0), (3, 3)])
 @pytest.mark.parametrize("dtype", ["float32", "bf16"])
-def test_a_pool_with_any_number_of_columns(phase, v_first, width, columns, dtype):
-    case = make_case("convolution", [1, 9, 2, 3], dtype, columns, v_first, width=width, dtype=dtype, padding=2)
+def test_a_pool_with_any_number_of_columns(device, phase, v_first, width, columns, dtype):
+    case = make_case(device, "convolution", [1, 9, 2, 3], dtype, columns, v_first, width=width, dtype=dtype, padding=2)
     case.slots = {"state_indices": [7, 2, -1, 4], "has_initial_state": [True, True, True, False]}
     check(replace(case, slots=case.slots | {"history_first": False}), phase)
 
@@ -39,9 +39,9 @@ def test_a_pool_with_any_number_of_columns(phase, v_first, width, columns, dtype
 @both_orders
 @pytest.mark.parametrize("drafts", [1, 3])
 @pytest.mark.parametrize("width", [2, WIDTH])
-def test_a_rolling_window(v_first, drafts, width):
-    case = make_case("convolution", [30], columns=width - 1 + drafts, v_first=v_first, width=width)
-    pool, where = case.memory.clone(), {"history_first": True, "state_indices": torch.tensor([5])}
+def test_a_rolling_window(device, v_first, drafts, width):
+    case = make_case(device, "convolution", [30], columns=width - 1 + drafts, v_first=v_first, width=width)
+    pool, where = case.memory.clone(), {"history_first": True, "state_indices": torch.tensor([5], device=device)}
     want, _ = follow(case, pool[5, :, : width - 1], range(30))
 
     def step(phase, tokens, **slots):
@@ -52,7 +52,7 @@ def test_a_rolling_window(v_first, drafts, width):
     assert torch.equal(pool[5, :, width - 1 :], case.memory[5, :, width - 1 :])
     for proposed, right in ((drafts, drafts), (drafts, 0), (0, 0), (drafts, 1), (1, 1), (drafts, drafts - 1), (0, 0)):
         tokens = [*range(done, done + 1 + right), *[29] * (proposed - right)]
-        outputs.append(step("decode", tokens, num_accepted_tokens=torch.tensor([accepted]))[: 1 + right])
+        outputs.append(step("decode", tokens, num_accepted_tokens=torch.tensor([accepted], device=device))[: 1 + right])
         window = case.tokens["x"][0, [*range(done - width + 2, done), *tokens]]
         assert torch.equal(pool[5, :, : len(window)], window.T)
         done, accepted = done + 1 + right, 1 + right
@@ -64,8 +64,8 @@ def test_a_rolling_window(v_first, drafts, width):
 @both_orders
 @pytest.mark.parametrize("pool", ["bf16", "fp16"])
 @pytest.mark.parametrize("sizes", [(32, 48), (19, 7)])
-def test_a_narrow_pool_is_rounded_once(rule, phase, v_first, pool, sizes):
-    case = make_case(rule, [40, 1, 3], pool, v_first=v_first, sizes=sizes)
+def test_a_narrow_pool_is_rounded_once(device, rule, phase, v_first, pool, sizes):
+    case = make_case(device, rule, [40, 1, 3], pool, v_first=v_first, sizes=sizes)
     case.slots = {"state_indices": [3, 1, 8], "has_initial_state": [True, True, False]}
     check(case, phase)
     (output, narrow), (want, wide) = actual(case, phase), actual(replace(case, memory=case.memory.float()), phase)
@@ -95,22 +95,22 @@ def test_a_narrow_initial_state(device, rule, ops):
         ),
     ],
 )
-def test_a_chosen_padding_slot(kind, phase, slots):
-    check(replace(make_case(kind, [2, 1, 2, 2], padding=1), slots=slots | {"padding_slot": 0}), phase)
+def test_a_chosen_padding_slot(device, kind, phase, slots):
+    check(replace(make_case(device, kind, [2, 1, 2, 2], padding=1), slots=slots | {"padding_slot": 0}), phase)
 
 
 @every_kind
 @both_phases
-def test_empty_lanes_may_name_a_live_slot(kind, phase):
-    check(replace(make_case(kind, [0, 1, 0, 0], columns=WIDTH), slots={"state_indices": [2] * 4}), phase)
+def test_empty_lanes_may_name_a_live_slot(device, kind, phase):
+    check(replace(make_case(device, kind, [0, 1, 0, 0], columns=WIDTH), slots={"state_indices": [2] * 4}), phase)
 
 
 @every_kind
 @both_orders
 @pytest.mark.parametrize("tree", [False, True])
 @pytest.mark.parametrize(("pool", "scratch"), [("float32", "float32"), ("bf16", "bf16"), ("fp16", "float32")])
-def test_verification_only_reads_the_pool(kind, v_first, tree, pool, scratch):
-    case = make_case(kind, [5, 4, 5, 5], pool, v_first=v_first, padding=1)
+def test_verification_only_reads_the_pool(device, kind, v_first, tree, pool, scratch):
+    case = make_case(device, kind, [5, 4, 5, 5], pool, v_first=v_first, padding=1)
     case.slots = {"state_indices": [3, 3, -1, 1], "draft_states": buffer(case, 4, 5, dtype=scratch)}
     if tree:
         case.slots |= {"draft_parents": TREES, "draft_indices": [2, 0, 2, -1]}
@@ -118,28 +118,28 @@ def test_verification_only_reads_the_pool(kind, v_first, tree, pool, scratch):
 
 
 @every_kind
-def test_a_tree_in_the_pool(kind):
-    case = make_case(kind, [5, 5])
+def test_a_tree_in_the_pool(device, kind):
+    case = make_case(device, kind, [5, 5])
     case.slots = {"state_indices": [[0, 1, 2, 3, 4], [9, -1, 7, 6, 5]], "num_accepted_tokens": [4, 1]}
     check(replace(case, slots=case.slots | {"draft_parents": TREES[:2]}), "decode")
 
 
-def test_the_windows_of_a_chain_may_overlap():
-    case = make_case("convolution", [4, 4])
+def test_the_windows_of_a_chain_may_overlap(device):
+    case = make_case(device, "convolution", [4, 4])
     case.slots = {"state_indices": [3, 1], "draft_states": buffer(case, 2, 4)}
-    windows = torch.zeros(2, case.memory.shape[1], 4 + WIDTH - 2).unfold(2, WIDTH - 1, 1).transpose(1, 2)
+    windows = torch.zeros(2, case.memory.shape[1], 4 + WIDTH - 2, device=device).unfold(2, WIDTH - 1, 1).transpose(1, 2)
     arguments = case.arguments()[0] | {"draft_states": windows}
     case.op("decode")(**arguments)
     assert torch.equal(windows, actual(case, "decode")[1]["draft_states"])
     with pytest.raises(ValueError, match="draft_states is written, so it must not repeat elements"):
-        case.op("decode")(**arguments, draft_parents=torch.zeros(2, 4, dtype=torch.int32))
+        case.op("decode")(**arguments, draft_parents=torch.zeros(2, 4, dtype=torch.int32, device=device))
 
 
 @every_kind
 @both_orders
 @pytest.mark.parametrize("pool", ["float32", "bf16"])
-def test_checkpoints_at_any_offsets(kind, v_first, pool):
-    case = make_case(kind, [70, 33, 2, 5], pool, v_first=v_first, padding=2)
+def test_checkpoints_at_any_offsets(device, kind, v_first, pool):
+    case = make_case(device, kind, [70, 33, 2, 5], pool, v_first=v_first, padding=2)
     where = {"state_indices": [0, 1, 2, -1], "has_initial_state": [True, False, True, True]}
     offsets, indices = [[1, 37, 64], [-1, 16, 33], [0, 2, 1], [1, 2, 3]], [[4, 5, 6], [4, 7, 8], [9, 10, -1], [4, 4, 4]]
     for checkpoints in (
@@ -155,7 +155,7 @@ def prefill_in_parts(case, cuts, **slots):
     pool, outputs = case.memory.clone(), []
     for begin, end in pairwise(cuts):
         inputs = {name: x[:, begin:end] for name, x in case.tokens.items()}
-        where = {"initial_state": pool, "state_indices": torch.tensor([0]), "batch_invariant": True}
+        where = {"initial_state": pool, "state_indices": torch.tensor([0], device=pool.device), "batch_invariant": True}
         outputs.append(case.op("prefill")(**inputs, **case.others, **where, **slots)[0])
     return torch.cat(outputs, 1), pool
 
@@ -167,12 +167,14 @@ def prefill_in_parts(case, cuts, **slots):
     [{"checkpoint_every": 128}, {"checkpoint_offsets": torch.tensor([[128]])}],
     ids=["every", "offsets"],
 )
-def test_a_cache_hit_and_a_chunked_prefill_change_no_bit(kind, dtype, checkpoint):
-    case = make_case(kind, [333], dtype=dtype, **({} if kind == "convolution" else {"sizes": (128, 128)}))
+def test_a_cache_hit_and_a_chunked_prefill_change_no_bit(device, kind, dtype, checkpoint):
+    case = make_case(device, kind, [333], dtype=dtype, **({} if kind == "convolution" else {"sizes": (128, 128)}))
     output, pool = prefill_in_parts(case, [0, 333])
     torch.testing.assert_close(prefill_in_parts(case, [0, 64, 256, 333]), (output, pool), rtol=0, atol=0)
 
-    with_checkpoint, cached = prefill_in_parts(case, [0, 333], checkpoint_indices=torch.tensor([[1]]), **checkpoint)
+    checkpoint = checkpoint | {"checkpoint_indices": torch.tensor([[1]])}
+    checkpoint = {name: x.to(device) if torch.is_tensor(x) else x for name, x in checkpoint.items()}
+    with_checkpoint, cached = prefill_in_parts(case, [0, 333], **checkpoint)
     assert torch.equal(with_checkpoint, output)
     assert torch.equal(cached[0], pool[0])
     assert torch.equal(cached[1], prefill_in_parts(case, [0, 128])[1][0])
@@ -182,7 +184,7 @@ def test_a_cache_hit_and_a_chunked_prefill_change_no_bit(kind, dtype, checkpoint
 
 
 def test_checkpoints_do_not_depend_on_the_threads(rule):
-    case = make_case(rule, [90])
+    case = make_case("cpu", rule, [90])
     case.slots = {"state_indices": [0], "checkpoint_offsets": [[21, 64]], "checkpoint_indices": [[1, 2]]}
     want, threads = actual(case, "prefill"), torch.get_num_threads()
     torch.set_num_threads(6)  # A head is then cut into strips.
@@ -209,8 +211,8 @@ def test_out_takes_the_output(device, kind, phase, compiled):
 
 @every_kind
 @both_phases
-def test_a_compiled_call_writes_its_scratch(kind, phase):
-    case = make_case(kind, [5, 4], "bf16")
+def test_a_compiled_call_writes_its_scratch(device, kind, phase):
+    case = make_case(device, kind, [5, 4], "bf16")
     case.slots = {"state_indices": [4, 1], "padding_slot": 0}
     if phase == "decode":
         case.slots |= {"draft_states": buffer(case, 3, 5), "draft_indices": [2, 0], "draft_parents": TREES[:2]}
@@ -257,7 +259,7 @@ def assert_refused(case, phase, slots, message):
     ],
 )
 def test_bad_drafts_are_refused(kind, slots, message):
-    assert_refused(make_case(kind, [2, 3]), "decode", slots, message)
+    assert_refused(make_case("cpu", kind, [2, 3]), "decode", slots, message)
 
 
 @every_kind
@@ -276,7 +278,7 @@ def test_bad_drafts_are_refused(kind, slots, message):
     ],
 )
 def test_bad_checkpoints_are_refused(kind, slots, message):
-    assert_refused(make_case(kind, [2, 3]), "prefill", slots, message)
+    assert_refused(make_case("cpu", kind, [2, 3]), "prefill", slots, message)
 
 
 @pytest.mark.parametrize(
@@ -291,4 +293,4 @@ def test_bad_checkpoints_are_refused(kind, slots, message):
     ],
 )
 def test_bad_windows_are_refused(columns, slots, message):
-    assert_refused(make_case("convolution", [2, 3], columns=columns), "decode", slots, message)
+    assert_refused(make_case("cpu", "convolution", [2, 3], columns=columns), "decode", slots, message)

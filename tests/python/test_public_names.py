@@ -38,6 +38,10 @@ delta_mixer(qkv, g, beta, gate, *, conv_weight, norm_weight, A_log=None, dt_bias
     scale=None, allow_neg_eigval=False, lower_bound=None, eps=1e-06, activation='silu', initial_state=None,
     initial_conv_state=None, output_final_state=False, cu_seqlens=None, cp_context=None, allow_fade=True,
     recompute=True)
+delta_mixer_step(qkv, g, beta, gate, *, conv_weight, norm_weight, initial_state, initial_conv_state, state_indices,
+    A_log=None, dt_bias=None, conv_bias=None, key_heads=None, scale=None, allow_neg_eigval=False, lower_bound=None,
+    eps=1e-06, activation='silu', state_v_first=False, cu_seqlens=None, has_initial_state=None,
+    num_accepted_tokens=None, padding_slot=None, history_first=None, out=None)
 fused_recurrent_gated_delta_rule(q, k, v, g=None, gk=None, gv=None, beta=None, scale=None, initial_state=None,
     output_final_state=False, use_qk_l2norm_in_kernel=False, use_gate_in_kernel=False, A_log=None, dt_bias=None,
     use_beta_sigmoid_in_kernel=False, allow_neg_eigval=False, state_v_first=False, cu_seqlens=None, *,

@@ -55,7 +55,7 @@ def fused_recurrent_gated_delta_rule(
             draft tokens.
         has_initial_state: bool [N]; False starts a sequence from zero, whatever its slot holds.
         num_accepted_tokens: [N], from 1 to S: start from the state after so many of the last call's draft tokens.
-        padding_slot: one more index that means what -1 does. CPU only, like the next three and a 16-bit pool.
+        padding_slot: one more index that means what -1 does.
         draft_states: [rows, S, HV, K, V], which takes the state after each token. The pool is then only read.
         draft_indices: [N], each sequence's row of `draft_states`, or -1. By default sequence n has row n.
         draft_parents: [N, S], for a tree of draft tokens: the earlier token that each follows. Column 0 is not read.

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .. import _native
 from .._arguments import Results
+from .._context import Context
 from .._gradients import wants_gradient
 from .._slots import NO_SLOTS, Slots, call_in_place, register_in_place
 from .._tracing import is_traced
@@ -15,12 +16,12 @@ from .autograd import delta_rule
 from .values import refuse_bad_values
 
 
-def _decode_in_place(tensors: Tensors, options: Options, slots: Slots) -> Tensor | None:
+def _decode_in_place(tensors: Tensors, options: Options, _: None, slots: Slots) -> Tensor | None:
     return _native.decode(tensors, options, slots, False)[0]
 
 
-def prefill(op: str, tensors: Tensors, options: Options, slots: Slots, output_final_state: bool) -> Results:
-    output = call_in_place(op, "delta_rule_prefill", _native.prefill, tensors, options, slots)
+def prefill(op: str, tensors: Tensors, options: Options, context: Context | None, slots: Slots, output_final_state: bool) -> Results:
+    output = call_in_place(op, "delta_rule_prefill", _native.prefill, tensors, options, slots, context)
     return output, tensors.initial_state if output_final_state else None
 
 

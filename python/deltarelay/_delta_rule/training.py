@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from .._context import Context, call_under
-from .._slots import Slots, refuse_context
+from .._slots import Slots
 from . import operators  # noqa: F401 (it defines them)
 from .arguments import Options, Tensors
 from .autograd import delta_rule
@@ -78,7 +78,7 @@ def chunk_gated_delta_rule(
         checkpoint_indices, checkpoint_every: [N, C] and n. The state after (c + 1) * n of a document's tokens also
             goes to the slot in column c, unless that is -1.
         chunk_size, chunk_indices, safe_gate, disable_recompute, backend: tuning hints, which have no effect.
-        padding_slot: one more index that means what -1 does. CPU only, like the next two and a 16-bit pool.
+        padding_slot: one more index that means what -1 does.
         checkpoint_offsets: instead of `checkpoint_every`, the tokens before each checkpoint: [N] or [N, C], like
             `checkpoint_indices`. A negative number skips it.
         checkpoint_states: [rows, HV, K, V], which takes the checkpoints instead of the pool. With offsets [N] and no
@@ -204,6 +204,5 @@ def _call(
     if check_values:
         refuse_bad_values(op, tensors, options, context)
     if slots.first_given():
-        refuse_context(op, context)
-        return prefill(op, tensors, options, slots, output_final_state)
+        return prefill(op, tensors, options, context, slots, output_final_state)
     return delta_rule(op, tensors, options, context, output_final_state)

@@ -34,6 +34,7 @@ class Options(NamedTuple):
     allow_fade: bool = True
     eps: float | None = None
     silu: bool = True
+    state_v_first: bool = False
 
 
 STRUCTS = Tensors, Options

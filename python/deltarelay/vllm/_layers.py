@@ -31,14 +31,16 @@ class InvariantBackend(GDNAttentionBackend):  # type: ignore[misc]
 
 def _mixer(layer: Any, pools: Sequence[Tensor]) -> Mixer:
     """vLLM cuts a prompt wherever the batch is full, and only the recurrent kernel's bits ignore every cut."""
-    activation, chunked, recurrent, options = layer.ops()
+    activation, chunked, recurrent, options, norm = layer.ops()
     return Mixer(
         windows=pools[0] if is_conv_state_dim_first() else pools[0].mT,
         states=pools[1],
         convolution={"weight": layer.conv1d.weight[:, 0], "bias": layer.conv1d.bias, "activation": activation},
         recurrence={"A_log": layer.A_log, "dt_bias": layer.dt_bias, **options},
+        norm={"weight": norm.weight, "eps": norm.eps, "activation": norm.activation.replace("swish", "silu")},
         prefill_op=recurrent if layer.batch_invariant else chunked,
         decode_op=recurrent,
+        fuses=activation in ("silu", "swish") and not layer.batch_invariant,
     )
 
 
@@ -92,32 +94,37 @@ class _Layer:
         return CHECKPOINT_ALIGNMENT if self.cache_config.enable_prefix_caching and not self.batch_invariant else None
 
 
-# The convolution's activation, the chunked and the recurrent op, and their options.
-Ops = tuple[str, Callable[..., Any], Callable[..., Any], dict[str, Any]]
+# The convolution's activation, the chunked and the recurrent op, their options, and the gated norm.
+Ops = tuple[str, Callable[..., Any], Callable[..., Any], dict[str, Any], Any]
 
 
 class QwenLayer(_Layer, QwenGatedDeltaNetAttention):  # type: ignore[misc]
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
-        self.enable_fused_gdn_spec_decode = False
+        self.enable_fused_gdn_spec_decode = not self.gqa_interleaved_layout  # vLLM then hands over the gate.
         self._forward_method = self.forward_cuda  # It reaches `_forward_core` on any device.
 
     def ops(self) -> Ops:
         options = {"allow_neg_eigval": self.beta_scale == 2}
-        return self.activation, deltarelay.chunk_gated_delta_rule, deltarelay.fused_recurrent_gated_delta_rule, options
+        return self.activation, deltarelay.chunk_gated_delta_rule, deltarelay.fused_recurrent_gated_delta_rule, options, self.norm
 
     def _forward_core(self, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor) -> None:
-        _step(self, Tokens(mixed_qkv, a, b, core_attn_out))
+        _step(self, Tokens(mixed_qkv, a, b, None, core_attn_out))
+
+    def _forward_core_fused_norm_packed(self, mixed_qkvz: Tensor, ba: Tensor, core_attn_out: Tensor) -> None:
+        values = core_attn_out.shape[1] * core_attn_out.shape[2]
+        qkv, gate = mixed_qkvz.split([mixed_qkvz.shape[1] - values, values], 1)
+        b, a = self.split_ba(ba)
+        _step(self, Tokens(qkv, a, b, gate.unflatten(1, core_attn_out.shape[1:]), core_attn_out))
 
 
 class KimiLayer(_Layer, KimiGatedDeltaNetAttention):  # type: ignore[misc]
     def ops(self) -> Ops:
-        return "silu", deltarelay.chunk_kda, deltarelay.fused_recurrent_kda, {"lower_bound": self.gate_lower_bound}
+        return "silu", deltarelay.chunk_kda, deltarelay.fused_recurrent_kda, {"lower_bound": self.gate_lower_bound}, self.o_norm
 
     @eager_break_during_capture
     def _forward(self, mixed_qkv: Tensor, g1: Tensor, g2: Tensor, beta: Tensor, core_attn_out: Tensor) -> None:
-        _step(self, Tokens(mixed_qkv, g1[0], beta[0], core_attn_out[0]))
-        core_attn_out.copy_(self.o_norm(core_attn_out, g2))
+        _step(self, Tokens(mixed_qkv, g1[0], beta[0], g2.view_as(core_attn_out[0]), core_attn_out[0]))
 
 
 def replacement(stock: type) -> type:

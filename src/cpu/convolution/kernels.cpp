@@ -99,12 +99,7 @@ class Kernels final : public ConvolutionKernels {
   }
 
   void run(const ConvolutionUpdateParams& params, const Execution& execution) const override {
-    serve(params, {}, execution);
-  }
-
-  void serve(const ConvolutionUpdateParams& params, const SlotOptions& options,
-             const Execution& execution) const override {
-    const Requests requests{params.sequences, options};
+    const Requests requests = params.requests();
     Team(rows_, params.problem, execution.threads)
         .for_each(params.sequences.count_with_tail(),
                   [&](Strip& strip, std::int64_t index) { strip.update(params, requests, requests[index]); });

@@ -155,7 +155,7 @@ void Strip::update(const ConvolutionUpdateParams& params, const Requests& reques
       store(params.output, document, document.begin + token, kZeros);
     return;
   }
-  load_history(params.pool, requests, sequence);
+  load_history(params, sequence);
   for (int tap = 1; tap < width_; ++tap) *inputs_[tap] = before_[std::ssize(before_) - width_ + tap];
   for (std::int64_t token = 0; token < outputs; ++token) {
     if (const std::int64_t parent = requests.parent(sequence, token); parent != token - 1) {
@@ -173,14 +173,13 @@ void Strip::update(const ConvolutionUpdateParams& params, const Requests& reques
     store_state(requests.stop_state(params.pool, sequence, stop), requests.tokens_before(sequence, stop));
   }
   TensorView last = state_at(params.pool, sequence.last_slot);
-  if (requests.options.window_accepted.present())
-    last.shape[2] = width_ - 2 + std::max<std::int64_t>(sequence.length, 1);
+  last.shape[2] = params.final_columns(sequence);
   store_state(last, sequence.length);
 }
 
-void Strip::load_history(const TensorView& pool, const Requests& requests, const Sequence& sequence) {
-  const TensorView& accepted = requests.options.window_accepted;
-  const std::int64_t columns = accepted.present() ? width_ - 1 : pool.shape[2];
+void Strip::load_history(const ConvolutionUpdateParams& params, const Sequence& sequence) {
+  const TensorView& pool = params.pool;
+  const std::int64_t columns = params.history_columns();
   before_.resize(columns);
   after_.resize(pool.shape[2]);
   window_.resize(pool.shape[2]);
@@ -188,12 +187,8 @@ void Strip::load_history(const TensorView& pool, const Requests& requests, const
     std::ranges::fill(before_, kZeros);
     return;
   }
-  TensorView history = pool.select(0, sequence.first_slot);
-  if (accepted.present()) {
-    const std::int64_t first = clamped(integer_at(accepted, sequence.index) - 1, 0, pool.shape[2] - columns);
-    history = history.slice(1, first, first + columns);
-  }
-  load_windows(before_.data(), history);
+  const std::int64_t first = params.history_begin(sequence);
+  load_windows(before_.data(), pool.select(0, sequence.first_slot).slice(1, first, first + columns));
 }
 
 const Row* const* Strip::inputs_up_to(std::int64_t token, std::int64_t count, const Requests& requests,

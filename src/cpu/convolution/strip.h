@@ -53,7 +53,7 @@ class Strip {
   /// Pushes a token's input.
   void write_output(const TensorView& output, const TensorView& residual, const Document& document, std::int64_t token);
   /// Sets `before_` to what a sequence starts from.
-  void load_history(const TensorView& pool, const Requests& requests, const Sequence& sequence);
+  void load_history(const ConvolutionUpdateParams& params, const Sequence& sequence);
   /// The inputs up to and with `token`, the newest last. In a tree those are its ancestors.
   const Row* const* inputs_up_to(std::int64_t token, std::int64_t count, const Requests& requests,
                                  const Sequence& sequence);

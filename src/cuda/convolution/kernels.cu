@@ -4,8 +4,7 @@
 
 #include "cuda/backend.h"
 #include "cuda/convolution/streaming.cuh"
-#include "cuda/convolution/update.cuh"
-#include "cuda/convolution/vector_update.cuh"
+#include "cuda/convolution/update.h"
 #include "cuda/device/dispatch.cuh"
 
 namespace deltarelay::cuda {
@@ -107,12 +106,6 @@ __global__ void __launch_bounds__(kThreads) sum_rows(const __grid_constant__ Row
   static_cast<float*>(params.result.data)[grid_thread()] = sum;
 }
 
-__global__ void __launch_bounds__(kThreads) update_slots(const __grid_constant__ ConvolutionUpdateParams params) {
-  const auto strips = static_cast<int>((params.problem.channels + kThreads - 1) / kThreads);
-  const int64_t channel = static_cast<int64_t>(block_index() % strips) * kThreads + thread_index();
-  if (channel < params.problem.channels) update_channel(params, params.sequences[block_index() / strips], channel);
-}
-
 Grid grid_of(int64_t threads, std::size_t shared_bytes = 0) {
   return {(threads + kThreads - 1) / kThreads, kThreads, shared_bytes};
 }
@@ -179,32 +172,6 @@ void write_gradients(const ConvolutionBackwardParams& params, const Execution& e
   launch(sum_shares, grid_of((problem.width + 1) * problem.channels), arguments, execution.stream);
 }
 
-bool can_update_vectors(const ConvolutionUpdateParams& params) {
-  const ConvolutionProblem& problem = params.problem;
-  const TensorView &pool = params.pool, &weight = problem.weight, &bias = problem.bias;
-  const auto aligned = [](const TensorView& tensor) { return reinterpret_cast<uintptr_t>(tensor.data) % 16 == 0; };
-  const auto steps_evenly = [&](int dim) { return pool.strides[dim] * element_bytes(pool.dtype) % 16 == 0; };
-  const auto columns_inner = [](const TensorView& tensor) {
-    return tensor.strides[tensor.dims - 2] == kVectorWidth && tensor.strides[tensor.dims - 1] == 1;
-  };
-  const auto usable = [&](const TensorView& tensor) {
-    return aligned(tensor) && (tensor.dtype == problem.x.dtype || tensor.dtype == DType::float32);
-  };
-  return !params.after_forward && problem.width == kVectorWidth &&
-         problem.channels % strip_channels(element_bytes(pool.dtype)) == 0 &&
-         can_stream(problem, {&problem.x, &params.residual, &params.output}) && usable(pool) && steps_evenly(0) &&
-         (columns_inner(pool) || (pool.strides[1] == 1 && steps_evenly(2))) && usable(weight) &&
-         columns_inner(weight) &&
-         (!bias.present() || (aligned(bias) && bias.dtype == weight.dtype && bias.strides[0] == 1));
-}
-
-template <class E, class S>
-void launch_vector_update(const ConvolutionUpdateParams& params, void* stream) {
-  const int64_t blocks = update_blocks(params.problem.channels, sizeof(S));
-  launch(params.pool.strides[1] == 1 ? update_vectors<E, S, true> : update_vectors<E, S, false>,
-         Grid{blocks * params.sequences.count_with_tail(), kThreads, 0}, params, stream);
-}
-
 class Kernels final : public ConvolutionKernels {
  public:
   [[nodiscard]] std::size_t workspace_bytes(const ConvolutionBackwardParams& params) const override {
@@ -233,16 +200,7 @@ class Kernels final : public ConvolutionKernels {
 
   void run(const ConvolutionUpdateParams& params, const Execution& execution) const override {
     const DeviceGuard guard(params.problem.x.device.index);
-    if (can_update_vectors(params)) {
-      return with_element_type(params.problem.x.dtype, [&](auto element) {
-        using E = decltype(element);
-        if (params.pool.dtype == DType::float32) return launch_vector_update<E, float>(params, execution.stream);
-        launch_vector_update<E, E>(params, execution.stream);
-      });
-    }
-    Grid grid = grid_of(params.problem.channels, update_memory_bytes(params.problem.width));
-    grid.blocks *= params.sequences.count_with_tail();
-    launch(update_slots, grid, params, execution.stream);
+    update_slots(params, execution.stream);
   }
 
   void run(const RowSumParams& params, const Execution& execution) const override {

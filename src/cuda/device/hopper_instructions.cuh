@@ -55,9 +55,6 @@ DELTARELAY_DEVICE bool is_elected() {
   return elected != 0;
 }
 
-/// In a kernel whose grid `overlaps`, until the kernel before has ended and its results can be read.
-DELTARELAY_DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-
 /// Orders this thread's accesses to shared memory before those of the copy engine and the tensor cores.
 DELTARELAY_DEVICE void fence_shared_for_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 DELTARELAY_DEVICE void fence_all_for_async() { asm volatile("fence.proxy.async;" ::: "memory"); }

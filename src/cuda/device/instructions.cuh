@@ -108,6 +108,16 @@ DELTARELAY_DEVICE void allow_next_kernel() {
 #endif
 }
 
+/// In a kernel whose grid `overlaps`, until the kernel before has ended and its results can be read.
+DELTARELAY_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+/// Into the L2 cache.
+DELTARELAY_DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 /// Four 8x8 matrices of 16-bit elements. Lane l names row l % 8 of matrix l / 8.
 template <bool kTranspose>
 DELTARELAY_DEVICE void load_matrices(uint32_t (&r)[4], const void* row) {

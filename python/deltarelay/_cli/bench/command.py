@@ -20,7 +20,7 @@ import torch
 from ... import _native
 from ..options import chosen_device, positive
 from ..workloads import CPU_SHAPES, FURTHER_SHAPES, GPU_SHAPES, REGIMES, Shape, make_inputs
-from . import attention, convolution, decoding, implementations, planning, report, row_ops
+from . import attention, convolution, decoding, implementations, planning, report, row_ops, serving
 from .implementations import PEER_DISTRIBUTIONS, Operation
 from .report import Row
 from .timing import Call, Floor, Timer
@@ -71,7 +71,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     instead("--norm", action="store_true", help="time gated_rms_norm against a copy instead")
     instead("--logprobs", action="store_true", help="time target_logprobs against a copy instead")
     instead("--attention", nargs="*", choices=attention.SHAPES, metavar="SHAPE", help="time varlen_attention instead")
-    instead("--decode", action="store_true", help="time one token of many sequences against a copy instead")
+    instead("--decode", action="store_true", help="time decoding, and on a GPU an engine's calls, instead")
     instead("--planning", action="store_true", help="time building a context for 1,024 ranks instead")
     add("--no-fade", action="store_true", help="pass allow_fade=False")
     add("--batch-invariant", action="store_true", help="also time with batch_invariant=True")
@@ -95,6 +95,8 @@ def _refuse_unread_options(arguments: argparse.Namespace) -> None:
         unread = [name for name in _DELTA_RULE_OPTIONS if name not in reads and getattr(arguments, name)]
         if getattr(arguments, mode) not in (None, False) and unread:
             raise ValueError(f"--{unread[0].replace('_', '-')} has no effect with --{mode}")
+    if "vllm" in (arguments.peers or ()) and not arguments.decode:
+        raise ValueError("the peer vllm has no effect without --decode")
 
 
 def _fill_defaults(arguments: argparse.Namespace) -> None:
@@ -227,7 +229,7 @@ def run(arguments: argparse.Namespace) -> int:
 
         setting = _setting(arguments, floor)
         print("; ".join(f"{key}: {value}" for key, value in setting.items()))
-        rows: list[Row | attention.Row | convolution.Row | decoding.Row | planning.Row | row_ops.Row] = []
+        rows: list[Row | attention.Row | convolution.Row | decoding.Row | planning.Row | row_ops.Row | serving.Row] = []
         try:
             if arguments.planning:
                 rows += (plans := planning.rows(timer))
@@ -244,6 +246,11 @@ def run(arguments: argparse.Namespace) -> int:
                 for step in decoding.rows(arguments.device, arguments.dtypes, "fla" in arguments.peers, timer, floor):
                     rows.append(step)
                     print(step.line(), flush=True)
+                if arguments.device == "cuda":
+                    print(f"\nIn CUDA graphs, on vLLM's layouts:\n\n{serving.HEADER}")
+                    for call in serving.rows(arguments.dtypes, "vllm" in arguments.peers, timer):
+                        rows.append(call)
+                        print(call.line(), flush=True)
                 return 0
             for mode, (header, measure) in _AGAINST_A_COPY.items():
                 if not getattr(arguments, mode):

@@ -26,6 +26,7 @@ PEER_DISTRIBUTIONS = {
     "flash_qla": "flash-qla",
     "cudnn": "nvidia-cudnn-frontend",
     "transformers": "transformers",
+    "vllm": "vllm",
 }
 
 

@@ -2,6 +2,7 @@
 #include "cpu/delta_rule/decode/kernels.h"
 
 #include <algorithm>
+#include <array>
 
 #include "cpu/delta_rule/decode/step.h"
 #include "cpu/delta_rule/padding.h"
@@ -152,7 +153,7 @@ class Kernels final : public DecodeKernels {
 
   void run(const GatherParams& params, const Execution& execution) const override {
     for (std::int64_t index = 0; index < params.sequences.count; ++index) {
-      const std::int64_t slot = params.sequences[index].first_slot;
+      const std::int64_t slot = Requests{params.sequences, {}}[index].first_slot;
       if (slot == kNoSlot) {
         tensor_.zero(state_at(params.rows, index), execution);
       } else {
@@ -163,10 +164,10 @@ class Kernels final : public DecodeKernels {
 
   void run(const ScatterParams& params, const Execution& execution) const override {
     for (std::int64_t index = 0; index < params.sequences.count; ++index) {
-      const std::int64_t slot = params.sequences[index].last_slot;
-      if (slot != kNoSlot) copy_state(state_at(params.pool, slot), state_at(params.rows, index), execution);
+      const std::int64_t slot = Requests{params.sequences, {}}[index].last_slot;
+      if (slot != kNoSlot && params.rows.present()) copy_state(state_at(params.pool, slot), state_at(params.rows, index), execution);
     }
-    zero_padding({params.sequences, {}}, params.sequences.count, params.output, execution);
+    if (params.output.present()) zero_padding({params.sequences, {}}, params.sequences.count, params.output, execution);
   }
 
   void run(const CutParams& params, const Execution& /*execution*/) const override {
@@ -192,10 +193,24 @@ class Kernels final : public DecodeKernels {
   }
 
  private:
-  /// A copy runs along the last dimension.
+  /// Through float32, along the destination's denser dimension.
   void copy_state(const TensorView& to, const TensorView& from, const Execution& execution) const {
+    constexpr int kRun = 256;
     const int inner = keys_are_inner(to) ? 2 : 3;
-    tensor_.copy(to.transpose(inner, 3), from.transpose(inner, 3), execution);
+    const int outer = 5 - inner;
+    parallel_for(to.shape[1] * to.shape[outer], thread_count(execution.threads), [&](std::int64_t line, int /*thread*/) {
+      alignas(64) std::array<float, kRun> run{};
+      for (std::int64_t first = 0; first < to.shape[inner]; first += kRun) {
+        const auto part = [&](const TensorView& view) -> Slot {
+          const std::int64_t offset = line / to.shape[outer] * view.strides[1] +
+                                      line % to.shape[outer] * view.strides[outer] + first * view.strides[inner];
+          const auto count = static_cast<int>(std::min<std::int64_t>(kRun, to.shape[inner] - first));
+          return {{strided(view, offset, inner).data, view.dtype, count, view.strides[inner]}};
+        };
+        table_.widen({run.data(), kRun}, part(from), 1);
+        table_.narrow(part(to), {run.data(), kRun}, 1);
+      }
+    });
   }
 
   const TensorKernels& tensor_ = tensor_kernels(InstructionSet::portable);  ///< Every set copies and zeroes alike.

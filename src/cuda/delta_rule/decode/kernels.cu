@@ -1,5 +1,8 @@
 #include "cuda/delta_rule/decode/kernels.h"
 
+#include <cstdlib>
+
+#include "cuda/backend.h"
 #include "cuda/delta_rule/affine.cuh"
 #include "cuda/delta_rule/decode/step.cuh"
 #include "cuda/device/launch.cuh"
@@ -8,16 +11,27 @@ namespace deltarelay::cuda {
 namespace decode {
 namespace {
 
+struct MoveArguments {
+  Strips grid;
+  RequestTable requests;
+  States source;
+  States destination;
+  TokenTensor output;  ///< Only in a scatter.
+  bool scatter = false;
+};
+
 /// A gather or a scatter.
 template <class T>
-__global__ void __launch_bounds__(kThreads) move_kernel(const __grid_constant__ SlotArguments arguments) {
-  const Place<T> place(arguments);
-  const Sequence& sequence = place.sequence;
-  const bool scatter = arguments.output.heads > 0;
-  if (scatter && sequence.padding) return place.zero_outputs(arguments.output);
-  StateTile<T> state(place.head, place.strip);
-  state.load(arguments.source, scatter ? sequence.index : sequence.first_slot);
-  state.store(arguments.destination, scatter ? sequence.last_slot : sequence.index);
+__global__ void __launch_bounds__(kThreads) move_kernel(const __grid_constant__ MoveArguments arguments) {
+  const Place<T> place(arguments.grid);
+  const Request request = arguments.requests[place.index];
+  const States &source = arguments.source, &destination = arguments.destination;
+  const bool scatter = arguments.scatter;
+  if (scatter && request.padding) return place.zero_outputs(arguments.output, request);
+  StateTile<T> state = place.tile();
+  state.request(source, source.head(scatter ? request.index : request.first_slot, place.head));
+  state.widen(source.dtype);
+  state.store(destination, destination.head(scatter ? request.last_slot : request.index, place.head));
 }
 
 __global__ void __launch_bounds__(kThreads) cut_kernel(const __grid_constant__ CutParams params) {
@@ -53,52 +67,73 @@ __global__ void __launch_bounds__(kAffineThreads) fold_kernel(const __grid_const
   }
 }
 
-Vectors vectors_of(const TensorView& states) {
-  const int inner = keys_are_inner(states) ? 2 : 3;
-  uint64_t bits = reinterpret_cast<uintptr_t>(states.data) / sizeof(float) | states.shape[inner];
-  for (int dim = 0; dim < states.dims; ++dim) bits |= dim != inner && states.shape[dim] > 1 ? states.strides[dim] : 0;
-  if (states.strides[inner] != 1 || bits % kSide != 0) return Vectors::none;
-  return inner == 2 ? Vectors::keys : Vectors::values;
+/// Calls `function` with the tiling for so many keys, where a thread takes a square's side of columns.
+template <class Function>
+void with_tiling(Vectors vectors, int keys, Function function) {
+  if (vectors == Vectors::none) return function(Tiling<kMaxHeadDim, 1, Vectors::none>{});
+  if (vectors == Vectors::values) {
+    return keys <= kThreads ? function(Tiling<kThreads, kSide, Vectors::values>{})
+                            : function(Tiling<kMaxHeadDim, kSide, Vectors::values>{});
+  }
+  keys <= kThreads ? function(Tiling<kThreads, kSide, Vectors::keys>{})
+                   : function(Tiling<kMaxHeadDim, kSide, Vectors::keys>{});
 }
 
-/// What a kernel on slots reads and writes. Each of the three tensors may be absent.
-struct Transfer {
-  const Sequences& sequences;
-  const TensorView& source;
-  const TensorView& destination;
-  const TensorView& output;
+template <class T>
+Strips strips_of(int64_t heads, int values, int group = 1) {
+  return {Divisor((values + kStripValues<T> - 1) / kStripValues<T>), Divisor(heads), Divisor(group)};
+}
 
-  /// Calls `function(tiling, arguments, blocks for each sequence)`.
-  template <class Function>
-  void with_tiling(int64_t heads, int64_t keys, int64_t values, Function function) const {
-    const auto call = [&]<class T>(T tiling) {
-      const SlotArguments arguments{.sequences = sequences,
-                                    .source = state_tensor(source),
-                                    .destination = state_tensor(destination),
-                                    .output = token_tensor(output),
-                                    .heads = static_cast<int>(heads),
-                                    .strips = static_cast<int>((values + T::kValues - 1) / T::kValues)};
-      function(tiling, arguments, heads * arguments.strips);
-    };
-    Vectors vectors = source.present() ? vectors_of(source) : Vectors::values;
-    if (destination.present()) {
-      vectors = !source.present() || vectors == vectors_of(destination) ? vectors_of(destination) : Vectors::none;
-    }
-    if (vectors == Vectors::none) return call(Tiling<kMaxHeadDim, Vectors::none>{});
-    if (vectors == Vectors::keys) {
-      return keys <= kThreads ? call(Tiling<kThreads, Vectors::keys>{}) : call(Tiling<kMaxHeadDim, Vectors::keys>{});
-    }
-    return keys <= kThreads ? call(Tiling<kThreads, Vectors::values>{}) : call(Tiling<kMaxHeadDim, Vectors::values>{});
-  }
+int64_t blocks_of(const Strips& grid, int64_t sequences) { return sequences * grid.heads.value() * grid.strips.value(); }
 
-  void move(void* stream) const {
-    const DeviceGuard guard(source.device.index);
-    with_tiling(source.shape[1], source.shape[2], source.shape[3],
-                [&]<class T>(T /*tiling*/, const SlotArguments& arguments, int64_t blocks) {
-                  launch(move_kernel<T>, {sequences.count * blocks, kThreads, 0}, arguments, stream);
-                });
-  }
-};
+void move(const Sequences& sequences, const TensorView& pool, const TensorView& rows, const TensorView& output,
+          bool scatter, void* stream) {
+  const TensorView& model = rows.present() ? rows : output;
+  if (model.elements() == 0) return;
+  const DeviceGuard guard(model.device.index);
+  MoveArguments arguments{.requests = {sequences, {}},
+                          .source = States::of(scatter ? rows : pool),
+                          .destination = States::of(scatter ? pool : rows),
+                          .output = token_tensor(output),
+                          .scatter = scatter};
+  with_tiling(common_vectors(arguments.source, arguments.destination), arguments.source.keys, [&]<class T>(T) {
+    arguments.grid = strips_of<T>(model.shape[rows.present() ? 1 : 2], static_cast<int>(model.shape[3]));
+    launch(move_kernel<T>, {blocks_of(arguments.grid, sequences.count), kThreads}, arguments, stream);
+  });
+}
+
+void step(const DecodeParams& params, void* stream) {
+  const DeviceGuard guard(params.output.device.index);
+  const SlotOptions& options = params.options;
+  StepArguments arguments{
+      .requests = {params.sequences, options},
+      .source = States::of(params.source),
+      .destination = States::of(options.drafts > 0 ? options.stop_states : params.destination, options.draft_stride),
+      .output = token_tensor(params.output),
+      .dt_bias = head_rows(params.problem.dt_bias),
+      .problem = device_problem(params.problem)};
+  const Problem& problem = arguments.problem;
+  const int multiprocessors = device_properties(params.output.device.index).multiprocessors;
+  const auto run = [&]<class T>(T) {
+    arguments.grid = strips_of<T>(problem.value_heads, problem.value_dim, problem.group);
+    arguments.early_blocks = std::getenv("TUNE_NOPRE") ? 0 : kStepBlocks<T> * multiprocessors;
+    arguments.trigger = !std::getenv("TUNE_NOTRIG");
+    const Grid grid{.blocks = blocks_of(arguments.grid, params.sequences.count_with_tail()),
+                    .threads = kThreads,
+                    .shared_bytes = StepMemory<T>::bytes(options.draft_parents.present()),
+                    .overlaps = !std::getenv("TUNE_NOPDL")};
+    launch(step_kernel<T>, grid, arguments, stream);
+  };
+  const bool stateless = arguments.source.data == nullptr && arguments.destination.data == nullptr;
+  const Vectors vectors = stateless ? Vectors::keys : common_vectors(arguments.source, arguments.destination);
+  // Few sequences wait for one thread's instructions, and many for memory.
+  using Narrow = Tiling<kThreads, 1, Vectors::keys>;
+  int columns = blocks_of(strips_of<Narrow>(problem.value_heads, problem.value_dim), params.sequences.count) <= 4 * multiprocessors ? 1 : 4;
+  if (const char* tune = std::getenv("TUNE_STEP")) columns = std::atoi(tune);  // TUNE
+  if (vectors == Vectors::keys && problem.key_dim <= kThreads && columns == 1) return run(Narrow{});
+  if (vectors == Vectors::keys && problem.key_dim <= kThreads && columns == 2) return run(Tiling<kThreads, 2, Vectors::keys>{});
+  with_tiling(vectors, problem.key_dim, run);
+}
 
 class Kernels final : public DecodeKernels {
  public:
@@ -107,22 +142,15 @@ class Kernels final : public DecodeKernels {
   }
 
   void run(const DecodeParams& params, const Execution& execution) const override {
-    const DeviceGuard guard(params.output.device.index);
-    const Problem problem = device_problem(params.problem);
-    Transfer{params.sequences, params.source, params.destination, params.output}.with_tiling(
-        problem.value_heads, problem.key_dim, problem.value_dim,
-        [&]<class T>(T /*tiling*/, const SlotArguments& slots, int64_t blocks) {
-          launch(step_kernel<T>, {params.sequences.count_with_tail() * blocks, kThreads, sizeof(StepMemory<T>)},
-                 StepArguments{problem, slots}, execution.stream);
-        });
+    step(params, execution.stream);
   }
 
   void run(const GatherParams& params, const Execution& execution) const override {
-    Transfer{params.sequences, params.pool, params.rows, {}}.move(execution.stream);
+    move(params.sequences, params.pool, params.rows, {}, false, execution.stream);
   }
 
   void run(const ScatterParams& params, const Execution& execution) const override {
-    Transfer{params.sequences, params.rows, params.pool, params.output}.move(execution.stream);
+    move(params.sequences, params.pool, params.rows, params.output, true, execution.stream);
   }
 
   void run(const CutParams& params, const Execution& execution) const override {

@@ -2,9 +2,11 @@
 #pragma once
 
 #include "interface/decode_kernels.h"
+#include "interface/mixer_kernels.h"
 
 namespace deltarelay::cuda {
 
 const DecodeKernels& decode_kernels();
+const MixerKernels& mixer_kernels();
 
 }  // namespace deltarelay::cuda

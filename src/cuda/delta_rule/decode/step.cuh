@@ -1,314 +1,218 @@
-// The recurrence one token at a time. A block keeps a strip of value columns of one head's state in registers, so that
-// the state is read once and written once.
-//
-// With S the decayed state, u = beta (v - S^T k) and o = S^T q + (q . k) u, so one reduction serves both.
+// The recurrence one token at a time. A block takes a strip of value columns of one head's state, which it reads once.
+// Its warps bring a batch of tokens into shared memory together, and then each walks them alone.
 #pragma once
 
-#include "cuda/delta_rule/activations.cuh"
-#include "interface/decode_kernels.h"
+#include "cuda/delta_rule/decode/token.cuh"
 
 namespace deltarelay::cuda::decode {
 
 inline constexpr int kThreads = 128;
-inline constexpr int kWarps = kThreads / kWarp;
-// A thread holds squares of 4 keys by 4 values, which move as 16-byte vectors in either layout.
-inline constexpr int kSide = 4;
-inline constexpr int kSquares = 4;
+inline constexpr int kBatchTokens = kThreads / kWarp;
 
-/// The dimension along which the states are aligned vectors.
-enum class Vectors : std::uint8_t { none, keys, values };
-
-/// `kMostKeys` is a multiple of the threads.
-template <int kMostKeys, Vectors kAlong>
-struct Tiling {
-  static constexpr int kKeys = kMostKeys;
-  static constexpr Vectors kVectors = kAlong;
-  static constexpr int kKeyGroups = kKeys / (kSquares * kSide);
-  static constexpr int kValueGroups = kThreads / kKeyGroups;
-  static constexpr int kValues = kValueGroups * kSide;  ///< Of a strip.
-};
+template <class T>
+inline constexpr int kStripValues = kThreads / kWarp * T::kWarpValues;
 
 /// There is a block for each strip of each head of each sequence.
-struct SlotArguments {
-  Sequences sequences;
-  StateTensor source;
-  StateTensor destination;
-  TokenTensor output;
-  int heads = 0;
-  int strips = 0;
-};
-
-struct StepArguments {
-  Problem problem;
-  SlotArguments slots;
-};
-
-template <class T>
-struct StepMemory {
-  alignas(16) float q[T::kKeys];
-  alignas(16) float k[T::kKeys];
-  alignas(16) float shrinkage[T::kKeys];  ///< The decay less 1: near 1 it would round, and the error add up.
-  /// Each key group's share of S^T k and S^T q. The padding avoids bank conflicts.
-  alignas(16) float reads[2][T::kKeyGroups][T::kValues + kSide];
-  alignas(16) float update[T::kValues];
-  float dots[3][kWarps];  ///< Each warp's share of q . q, k . k and q . k.
-};
-
-struct alignas(16) Four {
-  float at[kSide];
-};
-
-DELTARELAY_DEVICE Four load_four(const float* source) {
-  const float4 x = *reinterpret_cast<const float4*>(source);
-  return {{x.x, x.y, x.z, x.w}};
-}
-
-DELTARELAY_DEVICE void store_four(float* destination, float a, float b, float c, float d) {
-  *reinterpret_cast<float4*>(destination) = float4{a, b, c, d};
-}
-
-/// A thread's squares of the state. Neighbouring threads lie side by side in memory.
-template <class T>
-class StateTile {
- public:
-  DELTARELAY_DEVICE StateTile(int head, int strip) : head_(head), strip_(strip) {}
-
-  /// Zeros stay where there is no slot.
-  DELTARELAY_DEVICE void load(const StateTensor& states, int64_t slot) {
-    visit(
-        states, slot,
-        [](const float* address, float& a, float& b, float& c, float& d) {
-          const float4 x = *reinterpret_cast<const float4*>(address);
-          a = x.x, b = x.y, c = x.z, d = x.w;
-        },
-        [](const float* address, float& x) { x = *address; });
-  }
-
-  DELTARELAY_DEVICE void store(const StateTensor& states, int64_t slot) {
-    visit(
-        states, slot, [](float* address, float a, float b, float c, float d) { store_four(address, a, b, c, d); },
-        [](float* address, float x) { *address = x; });
-  }
-
-  /// S = diag(exp g) S, and this thread's share of S^T k and S^T q.
-  DELTARELAY_DEVICE void decay_and_read(StepMemory<T>& memory) {
-    float by_key[kSide] = {};
-    float by_query[kSide] = {};
-    DELTARELAY_UNROLL
-    for (int square = 0; square < kSquares; ++square) {
-      const Four shrinkage = load_four(memory.shrinkage + key(square));
-      const Four k = load_four(memory.k + key(square));
-      const Four q = load_four(memory.q + key(square));
-      DELTARELAY_UNROLL
-      for (int e = 0; e < kSide * kSide; ++e) {
-        float& x = at_[square][e / kSide][e % kSide];
-        x = fmaf(x, shrinkage.at[e / kSide], x);
-        by_key[e % kSide] = fmaf(x, k.at[e / kSide], by_key[e % kSide]);
-        by_query[e % kSide] = fmaf(x, q.at[e / kSide], by_query[e % kSide]);
-      }
-    }
-    store_four(&memory.reads[0][key_group()][column()], by_key[0], by_key[1], by_key[2], by_key[3]);
-    store_four(&memory.reads[1][key_group()][column()], by_query[0], by_query[1], by_query[2], by_query[3]);
-  }
-
-  /// S += k u^T
-  DELTARELAY_DEVICE void write(const StepMemory<T>& memory) {
-    const Four update = load_four(memory.update + column());
-    DELTARELAY_UNROLL
-    for (int square = 0; square < kSquares; ++square) {
-      const Four k = load_four(memory.k + key(square));
-      DELTARELAY_UNROLL
-      for (int e = 0; e < kSide * kSide; ++e) {
-        float& x = at_[square][e / kSide][e % kSide];
-        x = fmaf(k.at[e / kSide], update.at[e % kSide], x);
-      }
-    }
-  }
-
- private:
-  static constexpr bool kKeysInner = T::kVectors == Vectors::keys;
-
-  static DELTARELAY_DEVICE int key_group() {
-    return kKeysInner ? thread_index() % T::kKeyGroups : thread_index() / T::kValueGroups;
-  }
-  static DELTARELAY_DEVICE int key(int square) { return (square * T::kKeyGroups + key_group()) * kSide; }
-  /// Within the strip.
-  static DELTARELAY_DEVICE int column() {
-    return kSide * (kKeysInner ? thread_index() / T::kKeyGroups : thread_index() % T::kValueGroups);
-  }
-
-  /// Calls `vector` or `scalar` with each address in the slot and the registers that belong there.
-  template <class Vector, class Scalar>
-  DELTARELAY_DEVICE void visit(const StateTensor& states, int64_t slot, Vector vector, Scalar scalar) {
-    if (states.data == nullptr || slot == kNoSlot) return;
-    const int64_t key_stride = kKeysInner ? 1 : states.row_stride;
-    const int64_t value_stride = T::kVectors == Vectors::values ? 1 : states.column_stride;
-    const int first_key = key(0);
-    const int first_value = strip_ * T::kValues + column();
-    const int values = states.columns - first_value;
-    float* const corner = states.data + slot * states.index_stride + head_ * states.head_stride +
-                          first_key * key_stride + first_value * value_stride;
-    DELTARELAY_UNROLL
-    for (int line = 0; line < kSquares * kSide; ++line) {
-      const int skipped = line / kSide * T::kKeyGroups * kSide;
-      const int keys = states.rows - first_key - skipped;
-      const int i = line % kSide;
-      float* const origin = corner + skipped * key_stride;
-      auto& x = at_[line / kSide];
-      if constexpr (kKeysInner) {
-        if (keys > 0 && i < values) vector(origin + i * value_stride, x[0][i], x[1][i], x[2][i], x[3][i]);
-      } else if constexpr (T::kVectors == Vectors::values) {
-        if (i < keys && values > 0) vector(origin + i * key_stride, x[i][0], x[i][1], x[i][2], x[i][3]);
-      } else {
-        DELTARELAY_UNROLL
-        for (int j = 0; j < kSide; ++j) {
-          if (i < keys && j < values) scalar(origin + i * key_stride + j * value_stride, x[i][j]);
-        }
-      }
-    }
-  }
-
-  int head_;
-  int strip_;
-  float at_[kSquares][kSide][kSide] = {};  // [square][key][value]
+struct Strips {
+  Divisor strips;
+  Divisor heads;
+  Divisor group;
 };
 
 /// What one block works on.
 template <class T>
 struct Place {
-  Sequence sequence;
+  int index;
   int head;
-  int strip;
+  int key_head;
+  int first_value;
 
-  DELTARELAY_DEVICE explicit Place(const SlotArguments& arguments) {
-    const unsigned chain = blockIdx.x / static_cast<unsigned>(arguments.strips);
-    const unsigned index = chain / static_cast<unsigned>(arguments.heads);
-    sequence = arguments.sequences[index];
-    head = static_cast<int>(chain - index * arguments.heads);
-    strip = static_cast<int>(blockIdx.x - chain * arguments.strips);
+  DELTARELAY_DEVICE explicit Place(const Strips& grid) {
+    const int chain = grid.strips.quotient(block_index());
+    index = grid.heads.quotient(chain);
+    head = chain - index * grid.heads.value();
+    key_head = grid.group.quotient(head);
+    first_value = (block_index() - chain * grid.strips.value()) * kStripValues<T>;
   }
 
-  /// The column whose value and output this thread takes.
-  [[nodiscard]] DELTARELAY_DEVICE int value() const { return strip * T::kValues + thread_index() % T::kValues; }
+  /// Within the strip.
+  static DELTARELAY_DEVICE int warp_value() { return thread_index() / kWarp * T::kWarpValues; }
+  [[nodiscard]] DELTARELAY_DEVICE StateTile<T> tile() const { return StateTile<T>(first_value + warp_value()); }
 
-  [[nodiscard]] DELTARELAY_DEVICE int64_t offset(const TokenTensor& tensor, int token, int of_head, int channel) const {
-    // Hidden from the optimiser, which would keep every tensor's address in registers across the tokens.
-    return opaque(static_cast<int>(sequence.row)) * tensor.batch_stride +
-           (static_cast<int>(sequence.begin) + token) * tensor.token_stride + opaque(of_head) * tensor.head_stride +
-           channel * tensor.channel_stride;
-  }
-
-  DELTARELAY_DEVICE void write_output(const TokenTensor& output, int token, float o) const {
-    if (value() < output.width) store_float(output.data, output.dtype, offset(output, token, head, value()), o);
-  }
-
-  DELTARELAY_DEVICE void zero_outputs(const TokenTensor& output) const {
-    for (int token = thread_index() / T::kValues; token < sequence.length; token += kThreads / T::kValues) {
-      write_output(output, token, 0);
+  DELTARELAY_DEVICE void zero_outputs(const TokenTensor& output, const Request& request) const {
+    const int value = first_value + thread_index() % kStripValues<T>;
+    if (value >= output.width) return;
+    DELTARELAY_NO_UNROLL
+    for (int token = thread_index() / kStripValues<T>; token < request.length; token += kThreads / kStripValues<T>) {
+      store_float(output.data, output.dtype, offset_of(output, request, token, head) + value * output.channel_stride, 0);
     }
   }
 };
 
-/// A thread's share of a token as it was loaded. Nothing is widened here, so all the loads are in flight together.
+struct StepArguments {
+  Strips grid;
+  int early_blocks = 0;  ///< Those that may start while the kernel before still runs.
+  int trigger = 1;  // TUNE
+  RequestTable requests;
+  States source;
+  States destination;
+  TokenTensor output;
+  TokenTensor dt_bias;
+  Problem problem;
+};
+
 template <class T>
-struct TokenBits {
-  static constexpr int kCount = T::kKeys / kThreads;
-  uint32_t q[kCount] = {};
-  uint32_t k[kCount] = {};
-  uint32_t g[kCount] = {};
-  uint32_t dt_bias[kCount] = {};
-  uint32_t v = 0;
+struct StepMemory {
+  using Rows = TokenRows<T::kKeys, kStripValues<T>>;
+  Rows tokens[kBatchTokens];
+  alignas(16) float root[StateTile<T>::kVectorCount][kThreads][kSide];  ///< Only for trees: the state after token 0.
+
+  static std::size_t bytes(bool tree) { return tree ? sizeof(StepMemory) : sizeof tokens; }
+};
+
+/// The order in which a sequence's tokens pass through the state. Where a token does not follow the one before, the walk
+/// goes back to the root's state and repeats the ancestors, so a tree needs no state but that, and rounds none.
+class Walk {
+ public:
+  // A visit is a token, with these bits above it.
+  static constexpr int kRepeated = 1 << 30;
+  static constexpr int kFromRoot = INT32_MIN;
+  static constexpr int token_of(int visit) { return visit & (kRepeated - 1); }
+
+  [[nodiscard]] DELTARELAY_DEVICE bool done(const Request& request) const { return goal_ >= request.length; }
+
+  /// Lane i gets the i-th visit of the next batch. Returns how many there are.
+  DELTARELAY_DEVICE int next_batch(const RequestTable& requests, const Request& request, int& own) {
+    int count = min(request.length - goal_, kBatchTokens);
+    own = goal_ + lane_index();
+    if (!requests.has_tree()) [[likely]] {
+      goal_ += count;
+      return count;
+    }
+    DELTARELAY_NO_UNROLL
+    for (count = 0; count < kBatchTokens && !done(request); ++count) {
+      int token = goal_;
+      int parent = requests.parent(request, token);
+      DELTARELAY_NO_UNROLL
+      for (; parent != at_ && parent > 0; parent = requests.parent(request, token)) token = parent;
+      if (lane_index() == count) own = token | (token != goal_ ? kRepeated : 0) | (parent != at_ ? kFromRoot : 0);
+      at_ = token;
+      goal_ += token == goal_ ? 1 : 0;
+    }
+    return count;
+  }
+
+ private:
+  int goal_ = 0;
+  int at_ = -1;
+};
+
+/// Each warp takes each of q, k, v and g from another token of the batch, so a single token is shared out too. All the
+/// loads are in flight together. `destination(visit)` is the head that takes the state after it.
+template <class T, class Destination>
+DELTARELAY_DEVICE void share_batch(const Problem& problem, const TokenTensor& dt_bias, const Place<T>& place,
+                                   const Request& request, int count, int lane_visit, Destination destination) {
+  constexpr int kVectors = T::kKeys / kRowChannels;
+  const int warp = warp_index();
+  const auto with_part = [&](int part, auto work) {
+    const int i = (warp - part) & (kBatchTokens - 1);
+    if (i < count) work(shared_memory<StepMemory<T>>().tokens[i], __shfl_sync(kAllLanes, lane_visit, i));
+  };
+  Four keys[2][kVectors];
+  Four values;
   uint32_t beta = 0;
-
-  DELTARELAY_DEVICE TokenBits(const Problem& problem, const Place<T>& place, int token) {
-    const auto bits = [&](const TokenTensor& tensor, int head, int channel) {
-      return load_bits(tensor.data, tensor.dtype, place.offset(tensor, token, head, channel));
-    };
-    const HeadTensor& bias = problem.dt_bias;
-    DELTARELAY_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      const int key = i * kThreads + thread_index();
-      if (key >= problem.key_dim) continue;
-      q[i] = bits(problem.q, place.head / problem.group, key);
-      k[i] = bits(problem.k, place.head / problem.group, key);
-      g[i] = bits(problem.g, place.head, key);  // GDN's channel stride is 0.
-      if (bias.data == nullptr) continue;
-      dt_bias[i] = load_bits(bias.data, bias.dtype, place.head * bias.head_stride + key * bias.channel_stride);
+  Decays<kVectors> decays;
+  with_part(0, [&](auto&, int visit) { decays.request(problem, dt_bias, request, Walk::token_of(visit), place.head); });
+  DELTARELAY_UNROLL
+  for (int part = 0; part < 2; ++part) {
+    with_part(1 + part, [&](auto&, int visit) {
+      const TokenTensor& tensor = part == 0 ? problem.k : problem.q;
+      const int64_t row = offset_of(tensor, request, Walk::token_of(visit), place.key_head);
+      DELTARELAY_UNROLL
+      for (int vector = 0; vector < kVectors; ++vector) keys[part][vector].request(tensor, row, lane_channel(vector));
+    });
+  }
+  with_part(3, [&](auto& rows, int visit) {
+    const int token = Walk::token_of(visit);
+    if (lane_channel() < kStripValues<T>) {
+      values.request(problem.v, offset_of(problem.v, request, token, place.head), opaque(place.first_value) + lane_channel());
     }
-    if (thread_index() >= T::kValues || place.value() >= problem.value_dim) return;
-    v = bits(problem.v, place.head, place.value());
-    beta = bits(problem.beta, place.head, 0);
-  }
-};
+    beta = load_bits(problem.beta.data, problem.beta.dtype, offset_of(problem.beta, request, token, place.head));
+    char* const head = destination(visit);
+    if (lane_index() == 0) rows.destination = head, rows.visit = visit;
+  });
 
-/// Leaves q, k, their dot products and the decay in shared memory.
-template <class T>
-DELTARELAY_DEVICE void share_keys(const Problem& problem, const Gate& gate, const TokenBits<T>& bits,
-                                  StepMemory<T>& memory) {
-  float dots[3] = {};
+  with_part(0, [&](auto& rows, int) { decays.share(problem, place.head, rows.shrinkage); });
   DELTARELAY_UNROLL
-  for (int i = 0; i < TokenBits<T>::kCount; ++i) {
-    const int key = i * kThreads + thread_index();
-    const float q = memory.q[key] = widen_bits(bits.q[i], problem.q.dtype);
-    const float k = memory.k[key] = widen_bits(bits.k[i], problem.k.dtype);
-    float decay[1] = {widen_bits(bits.g[i], problem.g.dtype) +
-                      gate.bias(widen_bits(bits.dt_bias[i], problem.dt_bias.dtype))};
-    gate.to_log2_decay(decay);
-    memory.shrinkage[key] = expm1f(decay[0] * (1 / kLog2E));
-    dots[0] += q * q;
-    dots[1] += k * k;
-    dots[2] += q * k;
+  for (int part = 0; part < 2; ++part) {
+    with_part(1 + part, [&](auto& rows, int) {
+      float x[kVectors][kSide];
+      DELTARELAY_UNROLL
+      for (int vector = 0; vector < kVectors; ++vector) keys[part][vector].widen(problem.k.dtype, x[vector]);
+      share_normalized(problem, x, part == 0 ? 1 : problem.scale, part == 0 ? rows.k : rows.q);
+    });
   }
-  DELTARELAY_UNROLL
-  for (int i = 0; i < 3; ++i) {
-    const float sum = lane_sum(dots[i]);
-    if (lane_index() == 0) memory.dots[i][thread_index() / kWarp] = sum;
-  }
-}
-
-/// With a thread for each column: leaves u in shared memory and returns o. Norms enter as factors.
-template <class T>
-DELTARELAY_DEVICE float solve_column(const Problem& problem, const TokenBits<T>& bits, StepMemory<T>& memory) {
-  float dots[3] = {};
-  float reads[2] = {};
-  DELTARELAY_UNROLL
-  for (int i = 0; i < 3 * kWarps; ++i) dots[i / kWarps] += memory.dots[i / kWarps][i % kWarps];
-  DELTARELAY_UNROLL
-  for (int i = 0; i < 2 * T::kKeyGroups; ++i) reads[i % 2] += memory.reads[i % 2][i / 2][thread_index()];
-  const float key_factor = norm_factor(problem, dots[1]);
-  const float beta = activate_beta(problem, widen_bits(bits.beta, problem.beta.dtype));
-  const float update = key_factor * beta * (widen_bits(bits.v, problem.v.dtype) - key_factor * reads[0]);
-  memory.update[thread_index()] = update;
-  return problem.scale * norm_factor(problem, dots[0]) * (reads[1] + dots[2] * update);
+  with_part(3, [&](auto& rows, int) {
+    float x[kSide];
+    values.widen(problem.v.dtype, x);
+    if (lane_channel() < kStripValues<T>) write_shared(rows.v + lane_channel(), x);
+    if (lane_index() == 0) rows.beta = activate_beta(problem, widen_bits(beta, problem.beta.dtype));
+  });
+  __syncthreads();
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, T::kKeys == kThreads ? 4 : 3)
-    step_kernel(const __grid_constant__ StepArguments arguments) {
-  const Problem& problem = arguments.problem;
-  const SlotArguments& slots = arguments.slots;
-  const Place<T> place(slots);
-  const Sequence& sequence = place.sequence;
-  const int length = static_cast<int>(sequence.length);
-  if (sequence.padding) return place.zero_outputs(slots.output);
+inline constexpr int kStepBlocks = T::kColumns < kSide ? (T::kKeys == kThreads ? 7 - T::kColumns : 4) : T::kKeys == kThreads ? 4 : 3;
 
+template <class T>
+__global__ void __launch_bounds__(kThreads, kStepBlocks<T>) step_kernel(const __grid_constant__ StepArguments arguments) {
+  const RequestTable& requests = arguments.requests;
+  const TokenTensor& output = arguments.output;
+  const Place<T> place(arguments.grid);
+  StateTile<T> state = place.tile();
   auto& memory = shared_memory<StepMemory<T>>();
-  StateTile<T> state(place.head, place.strip);
-  state.load(slots.source, sequence.first_slot);
-  if (length == 0) return state.store(slots.destination, sequence.last_slot);
+  if (block_index() < arguments.early_blocks) {
+    state.prefetch(arguments.source, arguments.source.head(requests[place.index].first_slot, place.head));
+  }
+  wait_for_previous_kernel();
+  if (arguments.trigger) allow_next_kernel();
+  const Request request = requests[place.index];
+  if (request.padding) return place.zero_outputs(output, request);
+  state.request(arguments.source, arguments.source.head(request.first_slot, place.head));
+  const int value = place.first_value + place.warp_value() + state.output_column();
+  const int64_t first_output = offset_of(output, request, 0, place.head) + times(value, output.channel_stride);
+
+  Walk walk;
   DELTARELAY_NO_UNROLL
-  for (int token = 0; token < length; ++token) {
-    const TokenBits<T> bits(problem, place, token);
-    const Gate gate(problem, place.head);
-    if (token > 0) __syncthreads();
-    share_keys(problem, gate, bits, memory);
+  for (bool first = true;; first = false) {
+    int lane_visit = 0;
+    const int count = walk.next_batch(requests, request, lane_visit);
+    share_batch(arguments.problem, arguments.dt_bias, place, request, count, lane_visit, [&](int visit) {
+      const int token = Walk::token_of(visit);
+      return arguments.destination.head(requests.row_after(request, token), opaque(place.head), token);
+    });
+    if (first) state.widen(arguments.source.dtype);
+    if (count == 0) [[unlikely]]
+      return state.store(arguments.destination, arguments.destination.head(request.last_slot, place.head));
+    DELTARELAY_NO_UNROLL
+    for (int i = 0; i < count; ++i) {
+      const auto& rows = memory.tokens[i];
+      const int visit = rows.visit;
+      float* const root = memory.root[0][thread_index()];
+      if (requests.has_tree()) [[unlikely]] {
+        if (Walk::token_of(visit) == 1 && (visit & Walk::kRepeated) == 0) state.keep(root, kThreads * kSide);
+        if ((visit & Walk::kFromRoot) != 0) state.restore(root, kThreads * kSide);
+      }
+      state.advance(rows.k, rows.shrinkage, rows.v + place.warp_value(), rows.beta);
+      if ((visit & Walk::kRepeated) != 0) continue;
+      if (rows.destination != nullptr) state.store(arguments.destination, rows.destination);
+      const float o = state.read(rows.q);
+      if (state.has_output() && value < output.width) {
+        store_float(output.data, output.dtype, first_output + times(Walk::token_of(visit), output.token_stride), o);
+      }
+    }
+    if (walk.done(request)) return;
     __syncthreads();
-    state.decay_and_read(memory);
-    __syncthreads();
-    if (thread_index() < T::kValues) place.write_output(slots.output, token, solve_column(problem, bits, memory));
-    __syncthreads();
-    state.write(memory);
-    state.store(slots.destination, slots.sequences.slot_after(sequence, token));
   }
 }
 

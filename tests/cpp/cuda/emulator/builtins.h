@@ -42,6 +42,14 @@ inline uint32_t __float_as_uint(float x) { return std::bit_cast<uint32_t>(x); }
 inline float __uint_as_float(uint32_t x) { return std::bit_cast<float>(x); }
 inline int __popc(uint32_t x) { return std::popcount(x); }
 
+template <class T>
+T __ldcg(const T* source) {
+  return *source;
+}
+template <class T>
+void __stwb(T* destination, T x) {
+  *destination = x;
+}
 inline void __stcs(uint4* destination, uint4 x) { *destination = x; }
 template <class T>
 T atomicAdd(T* sum, T x) {

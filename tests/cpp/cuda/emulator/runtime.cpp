@@ -23,6 +23,8 @@ const DeviceProperties& device_properties(int /*index*/) { return properties; }
 DeviceGuard::DeviceGuard(int device) : pushed_(device) {}
 DeviceGuard::~DeviceGuard() { pushed_ = -1; }
 
+bool has_hopper_features(const void* /*kernel*/) { return properties.major >= 9; }
+
 void fill_zero(void* destination, std::size_t bytes, void* /*stream*/) {
   if (bytes != 0) std::memset(destination, 0, bytes);
 }

@@ -21,7 +21,6 @@ struct alignas(8) PhaseBarrier {
 
 inline bool is_elected() { return thread_index() % 32 == 0; }
 
-inline void wait_for_previous_kernel() {}
 inline void fence_shared_for_async() {}
 inline void fence_all_for_async() {}
 

@@ -41,6 +41,8 @@ inline bool sync_barrier_all(int barrier, int threads, bool vote) {
 }
 
 inline void allow_next_kernel() {}
+inline void wait_for_previous_kernel() {}
+inline void prefetch_line(const void* /*address*/) {}
 
 void move_matrices(uint32_t* r, void* row, bool transpose, bool store);
 
