@@ -179,7 +179,7 @@ def logprobs(device: str) -> Results:
 def decoding(device: str) -> Results:
     make = Inputs(device, torch.bfloat16)
     for rule, (key_size, value_size) in itertools.product(RULES, [(128, 128), (40, 22)]):
-        chunked, recurrent = RULES[rule]
+        _, recurrent = RULES[rule]
         pool = make.floats(6, 2, key_size, value_size)
         q, k, v, g, beta = make.tokens(rule, 3, 2, key_size, value_size)
         drafts = make.indices([[0, 1], [-1, -1], [5, 2]])
@@ -194,7 +194,10 @@ def verify(make: Inputs, rule: str, v_first: bool) -> Results:
     """A tree of draft tokens, from 16-bit pools into scratches."""
     q, k, v, g, beta = make.tokens(rule, 2, 5, 128, 72)
     states, windows = (2, 72, 128) if v_first else (2, 128, 72), (3, 136) if v_first else (136, 3)
-    slots: dict[str, Any] = {"state_indices": make.indices([2, 0]), "draft_parents": make.indices([[0, 0, 0, 1, 2]] * 2)}
+    slots: dict[str, Any] = {
+        "state_indices": make.indices([2, 0]),
+        "draft_parents": make.indices([[0, 0, 0, 1, 2]] * 2),
+    }
     scratch = make.floats(2, 5, *states)
     options = {"initial_state": make.normal(3, *states), "state_v_first": v_first, "draft_states": scratch}
     yield from (RULES[rule][1](q, k, v, g=g, beta=beta, **options, **slots)[0], scratch)

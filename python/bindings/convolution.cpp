@@ -83,8 +83,10 @@ void bind_convolution(nb::module_& module) {
   module.def("convolution_saved_bytes", [](const nb::tuple& tensors, const nb::tuple& options, const Context& context) {
     return saved_bytes(ConvolutionForward{.inputs = convolution_inputs(tensors, options, &context)});
   });
-  module.def("convolution_update", &on_pool<ConvolutionUpdate>, "tensors"_a, "options"_a, "context"_a.none(), "slots"_a);
-  module.def("convolution_prefill", &on_pool<ConvolutionPrefill>, "tensors"_a, "options"_a, "context"_a.none(), "slots"_a);
+  module.def("convolution_update", &on_pool<ConvolutionUpdate>, "tensors"_a, "options"_a, "context"_a.none(),
+             "slots"_a);
+  module.def("convolution_prefill", &on_pool<ConvolutionPrefill>, "tensors"_a, "options"_a, "context"_a.none(),
+             "slots"_a);
 }
 
 }  // namespace deltarelay::python

@@ -18,7 +18,8 @@ using namespace nb::literals;
 constexpr const char* kMixer = "delta_mixer";
 
 /// From `Tensors` and `Options` in _mixer/arguments.py.
-MixerInputs mixer_inputs(const nb::tuple& tensors, const nb::tuple& options, const Context* context, const char* op = kMixer) {
+MixerInputs mixer_inputs(const nb::tuple& tensors, const nb::tuple& options, const Context* context,
+                         const char* op = kMixer) {
   const Fields tensor(tensors, op);
   const Fields option(options, op);
   MixerInputs inputs{.qkv = tensor.view<"qkv">(),
@@ -89,7 +90,8 @@ nb::tuple mixer_backward(const nb::tuple& tensors, const nb::tuple& options, con
   return gradients.run(call);
 }
 
-nb::object mixer_step(const nb::tuple& tensors, const nb::tuple& options, const Context* context, const nb::tuple& slots) {
+nb::object mixer_step(const nb::tuple& tensors, const nb::tuple& options, const Context* context,
+                      const nb::tuple& slots) {
   constexpr const char* kOp = "delta_mixer_step";
   MixerStep call{.inputs = mixer_inputs(tensors, options, context, kOp), .slots = slots_of(slots, kOp)};
   Results results(Fields::of<"qkv">(tensors), call.inputs.qkv);

@@ -72,7 +72,9 @@ class _NoGradient(torch.autograd.Function):
         raise RuntimeError(f"{ctx.op}: a call that overwrites its states has no gradient")
 
 
-def call_in_place(op: str, name: str, eager: Implementation, tensors: Any, options: Any, slots: Slots, context: Context | None = None) -> Tensor:
+def call_in_place(
+    op: str, name: str, eager: Implementation, tensors: Any, options: Any, slots: Slots, context: Context | None = None
+) -> Tensor:
     """Runs the operator `name`, or its implementation `eager`. The pool is `tensors.initial_state`."""
     if context is not None and torch.compiler.is_dynamo_compiling():  # An operator cannot both write and be an effect.
         return untraced(call_in_place, op, name, eager, tensors, options, slots, context)
@@ -83,7 +85,11 @@ def call_in_place(op: str, name: str, eager: Implementation, tensors: Any, optio
             raise RuntimeError(f"{op}: a call that overwrites its states has no gradient; trace it under no_grad")
         traced: Tensor = getattr(torch.ops.deltarelay, name)(*tensors, *options, *slots)
         return traced if slots.out is None else slots.out
-    output = eager(tensors, options, None, slots) if context is None else collective(split_of(context), eager, tensors, options, slots)
+    output = (
+        eager(tensors, options, None, slots)
+        if context is None
+        else collective(split_of(context), eager, tensors, options, slots)
+    )
     increment_version(tensors.initial_state if slots.draft_states is None else slots.draft_states)
     for written in (slots.checkpoint_states, getattr(tensors, "initial_conv_state", None)):
         if written is not None:

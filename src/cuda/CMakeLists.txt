@@ -40,7 +40,8 @@ if(architectures MATCHES "^([0-9]+(-real|-virtual)?;?)+$")
   target_compile_options(deltarelay_cuda_general PRIVATE --gpu-architecture=compute_80 --gpu-code=${codes})
 endif()
 # From sm_90 on, these overlap with the kernels before and after them.
-deltarelay_add_kernels(deltarelay_cuda_overlapping ${DELTARELAY_CUDA_DECODE_SOURCES} ${DELTARELAY_CUDA_FOLD_SOURCES})
+deltarelay_add_kernels(deltarelay_cuda_overlapping ${DELTARELAY_CUDA_UPDATE_SOURCES} ${DELTARELAY_CUDA_DECODE_SOURCES}
+  ${DELTARELAY_CUDA_PREFILL_SOURCES} ${DELTARELAY_CUDA_FOLD_SOURCES})
 if(with_hopper)
   deltarelay_add_kernels(deltarelay_cuda_hopper
     ${DELTARELAY_CUDA_HOPPER_SOURCES} ${DELTARELAY_CUDA_HOPPER_ATTENTION_SOURCES})

@@ -19,7 +19,7 @@ struct DecodeParams {
   SlotOptions options;
 };
 
-// A back end without `PrefillKernels` runs the ordinary forward between the next four steps.
+// Under a context, a prefill is the ordinary forward between the next two steps.
 
 /// Each sequence's first state, from the pool into its row.
 struct GatherParams {
@@ -37,20 +37,6 @@ struct ScatterParams {
   TensorView output;
 };
 
-struct CutParams {
-  Sequences sequences;
-  TensorView boundaries;  ///< Contiguous int64 [pieces + 1].
-};
-
-/// Carries each sequence's first state over its pieces, and leaves the state at every stop in the pool.
-struct FoldParams {
-  Sequences sequences;
-  TensorView first_states;  ///< A row for each sequence.
-  TensorView transitions;   ///< Each piece's M.
-  TensorView states;        ///< Each piece's S; may be overwritten.
-  TensorView pool;
-};
-
 class DecodeKernels {
  public:
   virtual ~DecodeKernels() = default;
@@ -61,8 +47,6 @@ class DecodeKernels {
   virtual void run(const DecodeParams& params, const Execution& execution) const = 0;
   virtual void run(const GatherParams& params, const Execution& execution) const = 0;
   virtual void run(const ScatterParams& params, const Execution& execution) const = 0;
-  virtual void run(const CutParams& params, const Execution& execution) const = 0;
-  virtual void run(const FoldParams& params, const Execution& execution) const = 0;
 };
 
 /// Whether a state's K dimension is the denser in memory.

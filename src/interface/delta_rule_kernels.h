@@ -7,6 +7,7 @@
 #include "deltarelay/delta_rule.h"
 #include "deltarelay/tensor.h"
 #include "interface/delta_rule_params.h"
+#include "interface/prefill_params.h"
 
 namespace deltarelay {
 
@@ -33,7 +34,7 @@ class DeltaRuleKernels {
     return false;
   }
 
-  /// The most workspace that cutting documents adds to a forward or a state summary with `batch_invariant`, for at most
+  /// The most workspace that cutting documents adds to a prefill with `batch_invariant`, for at most
   /// these tokens and documents.
   [[nodiscard]] virtual std::size_t most_cut_bytes(const DeltaRuleProblem& /*problem*/) const { return 0; }
 
@@ -42,11 +43,13 @@ class DeltaRuleKernels {
   [[nodiscard]] virtual std::size_t workspace_bytes(const DeltaRuleBackwardParams& params, int threads) const = 0;
   [[nodiscard]] virtual std::size_t workspace_bytes(const StateSummaryParams& params, int threads) const = 0;
   [[nodiscard]] virtual std::size_t workspace_bytes(const GradientSummaryParams& params, int threads) const = 0;
+  [[nodiscard]] virtual std::size_t workspace_bytes(const PrefillParams& params, int threads) const = 0;
 
   virtual void run(const DeltaRuleForwardParams& params, const Execution& execution) const = 0;
   virtual void run(const DeltaRuleBackwardParams& params, const Execution& execution) const = 0;
   virtual void run(const StateSummaryParams& params, const Execution& execution) const = 0;
   virtual void run(const GradientSummaryParams& params, const Execution& execution) const = 0;
+  virtual void run(const PrefillParams& params, const Execution& execution) const = 0;
 };
 
 }  // namespace deltarelay

@@ -88,27 +88,6 @@ struct Sequences {
     return slot_or_none(integer_at(stop_indices, sequence.index, stop));
   }
 
-  // Cut every `stop_every` tokens, the sequences fall into pieces. This numbering needs no running sum, and leaves at
-  // most two empty pieces after each sequence.
-  [[nodiscard]] constexpr std::int64_t pieces() const { return (packed() ? 1 : count) * tokens / stop_every + count; }
-  [[nodiscard]] constexpr std::int64_t first_piece(std::int64_t index) const {
-    return boundary(index) / stop_every + index;
-  }
-
-  /// For a piece from 0 up to and with `pieces()`. There is at least one sequence.
-  [[nodiscard]] constexpr std::int64_t piece_boundary(std::int64_t piece) const {
-    std::int64_t index = 0;
-    for (std::int64_t last = count - 1; index < last;) {
-      const std::int64_t middle = (index + last + 1) / 2;
-      if (first_piece(middle) <= piece) {
-        index = middle;
-      } else {
-        last = middle - 1;
-      }
-    }
-    return clamped(boundary(index) + (piece - first_piece(index)) * stop_every, 0, boundary(index + 1));
-  }
-
  private:
   [[nodiscard]] constexpr std::int64_t slot_or_none(std::int64_t slot) const {
     return slot >= 0 && slot < slots && slot != padding_slot ? slot : kNoSlot;

@@ -54,7 +54,8 @@ Backend cuda_backend(const Checker& check, Argument argument) {
           cuda::decode_kernels(),
           cuda::attention_kernels(chosen_kernel_family(check)),
           cuda::norm_kernels(),
-          cuda::logprobs_kernels(), nullptr, &cuda::mixer_kernels()};
+          cuda::logprobs_kernels(),
+          &cuda::mixer_kernels()};
 }
 #else
 Backend cuda_backend(const Checker& check, Argument argument) {
@@ -82,7 +83,7 @@ Backend backend_for(const Checker& check, Argument argument) {
   return {cpu::delta_rule_kernels(instruction_set),  cpu::tensor_kernels(instruction_set),
           cpu::convolution_kernels(instruction_set), cpu::decode_kernels(instruction_set),
           cpu::attention_kernels(instruction_set),   cpu::norm_kernels(instruction_set),
-          cpu::logprobs_kernels(instruction_set),    &cpu::prefill_kernels(instruction_set)};
+          cpu::logprobs_kernels(instruction_set)};
 }
 
 }  // namespace deltarelay

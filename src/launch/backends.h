@@ -10,7 +10,6 @@
 #include "interface/logprobs_kernels.h"
 #include "interface/mixer_kernels.h"
 #include "interface/norm_kernels.h"
-#include "interface/prefill_kernels.h"
 #include "interface/tensor_kernels.h"
 
 namespace deltarelay {
@@ -23,7 +22,6 @@ struct Backend {
   const AttentionKernels& attention;
   const NormKernels& norm;
   const LogprobsKernels& logprobs;
-  const PrefillKernels* prefill = nullptr;  ///< Optional.
   const MixerKernels* mixer = nullptr;  ///< Optional.
 };
 

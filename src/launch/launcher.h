@@ -79,9 +79,6 @@ class Launcher {
 
   void run(const DecodeParams& params) { run_on_threads(backend_.decode, params); }
 
-  [[nodiscard]] bool prefills_in_place() const { return backend_.prefill != nullptr; }
-  void run(const PrefillParams& params) { run_on_threads(*backend_.prefill, params); }
-
   [[nodiscard]] bool fuses(const MixerStepParams& params) const {
     return backend_.mixer != nullptr && backend_.mixer->supports(params);
   }
@@ -89,7 +86,7 @@ class Launcher {
     if (live_) backend_.mixer->run(params, execution_);
   }
 
-  /// The steps around a prefill.
+  /// The steps around a prefill under a context.
   template <class Params>
   void move_states(const Params& params) const {
     if (live_) backend_.decode.run(params, execution_);

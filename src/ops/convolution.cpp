@@ -128,7 +128,8 @@ class Convolution {
     };
   }
 
-  [[nodiscard]] ConvolutionUpdateParams params(Argument pool, const Slots& slots, const TensorView& output, Phase phase) const {
+  [[nodiscard]] ConvolutionUpdateParams params(Argument pool, const Slots& slots, const TensorView& output,
+                                               Phase phase) const {
     check_pool(pool, slots, output, phase);
     CheckedSlots served = checked_slots(check_, x(), documents_, slots, {pool, problem_.width}, phase);
     SlotOptions& options = served.options;
@@ -139,12 +140,12 @@ class Convolution {
     const std::int64_t columns = has_spare ? problem_.width - 1 : pool.view.shape[2];
     options.stop_states = options.stop_states.slice(2, 0, columns);
     return {.problem = problem_,
-                                          .sequences = served.sequences,
-                                          .pool = pool.view.slice(2, 0, columns),
-                                          .residual = inputs_.residual,
-                                          .output = output,
-                                          .after_forward = phase == Phase::prefill,
- .options = options};
+            .sequences = served.sequences,
+            .pool = pool.view.slice(2, 0, columns),
+            .residual = inputs_.residual,
+            .output = output,
+            .after_forward = phase == Phase::prefill,
+            .options = options};
   }
 
   /// In prefill the ordinary forward runs from zero states, and an update then mends each sequence's first tokens.
@@ -171,7 +172,8 @@ class Convolution {
     if (columns > problem_.width) {
       check_.fail(pool.name, " must hold at most W = ", problem_.width, " inputs under a context, got ", columns);
     }
-    return [this, &call, columns, slots = SplitSlots(check_, x(), documents_, call.slots, {pool, problem_.width})](Launcher& launcher) {
+    return [this, &call, columns,
+            slots = SplitSlots(check_, x(), documents_, call.slots, {pool, problem_.width})](Launcher& launcher) {
       const auto as_moved = [&](const TensorView& states) {
         return states.slice(2, states.shape[2] - columns, states.shape[2]).transpose(1, 2).unsqueeze(1);
       };
@@ -264,7 +266,8 @@ auto with_pooled(const ConvolutionPrefill& call, Use use) {
   const ConvolutionInputs inputs = without_pool(Checker(kOp), call.inputs, true, Phase::prefill);
   const Convolution op(inputs);
   if (inputs.context != nullptr) return use(op, op.split_steps(call));
-  return use(op, op.steps(op.params({"initial_state", call.inputs.initial_state}, call.slots, call.output, Phase::prefill)));
+  return use(
+      op, op.steps(op.params({"initial_state", call.inputs.initial_state}, call.slots, call.output, Phase::prefill)));
 }
 
 template <class Call>

@@ -1,4 +1,4 @@
-// Decoding and prefill. Without a kernel of its own, that is the ordinary forward between a gather and a scatter.
+// The recurrence's decoding, and its prefill on a pool.
 #include <optional>
 
 #include "deltarelay/serving.h"
@@ -6,7 +6,6 @@
 #include "ops/serving_params.h"
 #include "ops/slots.h"
 #include "ops/split_prefill.h"
-#include "ops/staging.h"
 
 namespace deltarelay {
 namespace {
@@ -50,20 +49,9 @@ class Serving {
   [[nodiscard]] auto steps(const DeltaRulePrefill& call) const {
     return [this, &call, checked = checked_forward(call.output, {})](Launcher& launcher) {
       if (split_) return issue_split(call, launcher);
-      const Sequences sequences = on_device(launcher);
-      DeltaRuleForwardParams forward = checked;
-      forward.problem.cu_seqlens = sequences.cu_seqlens;
-      if (launcher.prefills_in_place()) {
-        const bool stops = sequences.stop_indices.present() || options_.stop_offsets.present();
-        const TensorView carried = stops ? take_states(sequences.count, launcher) : TensorView{};
-        return launcher.run(PrefillParams{forward.problem, sequences, options_, pool_, forward.output, carried});
-      }
-      forward.initial_state.rows = take_states(sequences.count, launcher);
-      forward.final_state.rows = take_states(sequences.count, launcher);
-      launcher.move_states(GatherParams{sequences, pool_, forward.initial_state.rows});
-      launcher.run(forward);
-      if (sequences.stop_indices.present()) write_checkpoints(sequences, forward.initial_state.rows, launcher);
-      launcher.move_states(ScatterParams{sequences, pool_, forward.final_state.rows, forward.output});
+      PrefillParams params{checked.problem, on_device(launcher), options_, pool_, checked.output};
+      params.problem.cu_seqlens = params.sequences.cu_seqlens;
+      launcher.run(params);
     };
   }
 
@@ -98,36 +86,11 @@ class Serving {
     TensorView model = resized(pool, 0, checked_.documents().state_rows);
     model.dtype = DType::float32;
     const auto keys_first = [&](const TensorView& states) { return checked_.keys_first(states); };
-    split_->issue(DeltaRuleForward{.inputs = inputs_, .output = call.output}, model, pool, call.output, keys_first, launcher);
+    split_->issue(DeltaRuleForward{.inputs = inputs_, .output = call.output}, model, pool, call.output, keys_first,
+                  launcher);
   }
 
   Sequences on_device(Launcher& launcher) const { return with_boundaries(sequences_, checked_.documents(), launcher); }
-
-  /// float32, in the pool's order of K and V.
-  TensorView take_states(std::int64_t count, Launcher& launcher) const {
-    TensorView model = resized(pool_, 0, count);
-    model.dtype = DType::float32;
-    return keys_are_inner(pool_) ? launcher.take_like(model.transpose(2, 3)).transpose(2, 3)
-                                 : launcher.take_like(model);
-  }
-
-  /// Summarises the pieces between the checkpoints as documents of their own.
-  void write_checkpoints(const Sequences& sequences, const TensorView& first_states, Launcher& launcher) const {
-    DeltaRuleProblem problem = checked_.problem();
-    const Documents pieces{.batch = 1, .tokens = problem.batch * problem.tokens, .count = sequences.pieces()};
-    Staging staging(pieces, launcher);
-    for (TensorView* view : {&problem.k, &problem.v, &problem.g, &problem.beta}) staging.input(*view);
-    problem.q = {};
-    problem.batch = 1;
-    problem.tokens = pieces.tokens;
-    problem.documents = pieces.count;
-    problem.cu_seqlens = launcher.take(DType::int64, {pieces.count + 1});
-    const TensorView states = take_states(pieces.count, launcher);
-    const TensorView transitions = launcher.take_like(resized(states, 3, problem.key_dim));
-    launcher.move_states(CutParams{sequences, problem.cu_seqlens});
-    launcher.run(StateSummaryParams{problem, states, transitions});
-    launcher.move_states(FoldParams{sequences, first_states, transitions, states, pool_});
-  }
 
   DeltaRuleInputs inputs_;
   CheckedInputs checked_;

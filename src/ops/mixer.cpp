@@ -79,10 +79,10 @@ class Mixer : public MixerParts {
   template <class Use>
   void chain(const MixerBackward& call, Arena& scratch, Use use) const {
     checker().writable({{"grad_qkv", call.grad_qkv},
-                     {"grad_g", call.grad_g},
-                     {"grad_beta", call.grad_beta},
-                     {"grad_gate", call.grad_gate}},
-                    {{"qkv", inputs_.qkv}, {"g", inputs_.g}, {"beta", inputs_.beta}, {"gate", inputs_.gate}});
+                        {"grad_g", call.grad_g},
+                        {"grad_beta", call.grad_beta},
+                        {"grad_gate", call.grad_gate}},
+                       {{"qkv", inputs_.qkv}, {"g", inputs_.g}, {"beta", inputs_.beta}, {"gate", inputs_.gate}});
     checker().buffer("saved", call.saved, saved_bytes());
     const bool recompute = inputs_.options.recompute;
     Arena saved(call.saved);

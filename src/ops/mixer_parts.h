@@ -93,23 +93,23 @@ class MixerParts {
   /// `ask(call)`, whose errors name the mixer and its part instead of that op.
   template <class Call, class Ask>
   [[nodiscard]] auto asked(const Call& call, Ask ask) const {
-  const auto renamed = [&](std::string_view message) {
-    return std::string(check_.op()) + ": the " + part_of(call.inputs) + "'s" +
-           std::string(message.substr(message.find(':') + 1));
-  };
-  try {
-    return ask(call);
-  } catch (const ValueError& error) {
-    throw ValueError(renamed(error.what()));
-  } catch (const TypeError& error) {
-    throw TypeError(renamed(error.what()));
+    const auto renamed = [&](std::string_view message) {
+      return std::string(check_.op()) + ": the " + part_of(call.inputs) + "'s" +
+             std::string(message.substr(message.find(':') + 1));
+    };
+    try {
+      return ask(call);
+    } catch (const ValueError& error) {
+      throw ValueError(renamed(error.what()));
+    } catch (const TypeError& error) {
+      throw TypeError(renamed(error.what()));
+    }
   }
-}
 
  private:
-static const char* part_of(const ConvolutionInputs& /*inputs*/) { return "convolution"; }
-static const char* part_of(const DeltaRuleInputs& /*inputs*/) { return "recurrence"; }
-static const char* part_of(const GatedNormInputs& /*inputs*/) { return "norm"; }
+  static const char* part_of(const ConvolutionInputs& /*inputs*/) { return "convolution"; }
+  static const char* part_of(const DeltaRuleInputs& /*inputs*/) { return "recurrence"; }
+  static const char* part_of(const GatedNormInputs& /*inputs*/) { return "norm"; }
 
   Checker check_;
   const MixerInputs& inputs_;

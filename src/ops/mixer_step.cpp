@@ -1,4 +1,5 @@
-// The mixer's decoding step: one kernel where the back end has one for the call, and otherwise a chain of the three ops.
+// The mixer's decoding step: one kernel where the back end has one for the call, and otherwise a chain of the three
+// ops.
 #include <algorithm>
 
 #include "deltarelay/mixer.h"
@@ -16,7 +17,8 @@ class SteppingMixer {
     const MixerInputs& inputs = call.inputs;
     const Slots& slots = call.slots;
     check.tensor({"state_indices", slots.state_indices});
-    for (const auto& [name, view] : {Argument{"draft_states", slots.draft_states}, {"draft_parents", slots.draft_parents}}) {
+    for (const auto& [name, view] :
+         {Argument{"draft_states", slots.draft_states}, {"draft_parents", slots.draft_parents}}) {
       if (view.present()) check.fail(name, " must be absent, got a tensor");
     }
     if (rolls() && !slots.num_accepted_tokens.present()) {

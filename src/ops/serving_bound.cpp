@@ -26,7 +26,7 @@ class LargestCall {
              .v = values(),
              .g = sizes_.rule == DeltaRule::kda ? g : g.select(3, 0),
              .beta = spaced(DType::float32, {1, tokens, heads}),
-             .initial_state = spaced(DType::float32, {1, heads, sizes_.key_dim, sizes_.value_dim}),
+             .initial_state = spaced(DType::bfloat16, {1, heads, sizes_.key_dim, sizes_.value_dim}),
              .cu_seqlens = boundaries(),
              .options = {.rule = sizes_.rule, .batch_invariant = true}},
             slots,
@@ -81,22 +81,18 @@ void check_sizes(const Checker& check, const ServingSizes& sizes) {
 
 /// With `batch_invariant` no kernel cuts a sequence, so the rehearsal grows with the sizes. The cuts' memory does not.
 std::size_t prefill_bound(const Checker& check, const ServingSizes& sizes, LargestCall& largest, int threads) {
-  const bool checkpoints = sizes.checkpoint_every > 0;
-  const auto call =
-      largest.recurrence<DeltaRulePrefill>({.state_indices = largest.padding(1).select(1, 0),
-                                            .checkpoint_indices = checkpoints ? largest.padding(1) : TensorView{},
-                                            .checkpoint_every = sizes.checkpoint_every});
+  // A GPU keeps at most one state for each chunk, so more columns than those cost nothing.
+  const std::int64_t columns = sizes.checkpoint_every == 0 ? 0
+                                                           : std::min(sizes.tokens / sizes.checkpoint_every,
+                                                                      sizes.tokens / 64 / sizes.sequences + 1);
+  const TensorView stops = columns > 0 ? largest.padding(columns) : TensorView{};
+  const auto call = largest.recurrence<DeltaRulePrefill>(
+      {.state_indices = largest.padding(1).select(1, 0), .checkpoint_indices = stops, .checkpoint_offsets = stops});
   const std::size_t uncut = workspace_bytes(call, threads);
   DeltaRuleInputs inputs = call.inputs;
   inputs.initial_state = {};
   const Backend backend = backend_for(check, {"device", inputs.k});
-  DeltaRuleProblem problem = CheckedInputs(check.op(), inputs).problem();
-  Arena joined_rows;  // Summaries take a dense batch as one row.
-  if (checkpoints && backend.prefill == nullptr) {
-    problem.documents += sizes.tokens / sizes.checkpoint_every;
-    for (const TensorView& view : {inputs.k, inputs.v, inputs.g, inputs.beta}) joined_rows.take_like(view);
-  }
-  return uncut + joined_rows.bytes() + backend.delta_rule.most_cut_bytes(problem);
+  return uncut + backend.delta_rule.most_cut_bytes(CheckedInputs(check.op(), inputs).problem());
 }
 
 }  // namespace

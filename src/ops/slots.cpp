@@ -8,19 +8,6 @@
 namespace deltarelay {
 namespace {
 
-/// Everything that the CUDA kernels cannot serve. With a kernel for one of these, its line goes.
-void refuse_what_cuda_lacks(const Checker& check, Argument tokens, const Slots& slots, const Pool& pool, Phase phase) {
-  if (tokens.view.device.type != DeviceType::cuda || phase == Phase::decode || pool.width > 0) return;
-  const auto refuse = [&](bool given, const auto&... option) {
-    if (given) check.fail(option..., " runs only on the CPU, got ", tokens.name, " on ", tokens.view.device);
-  };
-  const auto& [name, states] = pool.states;
-  refuse(states.dtype != DType::float32, name, " of type ", states.dtype);
-  refuse(slots.padding_slot >= 0 && slots.padding_slot < states.shape[0], "padding_slot = ", slots.padding_slot);
-  refuse(slots.checkpoint_offsets.present(), "checkpoint_offsets");
-  refuse(slots.checkpoint_states.present(), "checkpoint_states");
-}
-
 /// Checks the shapes and types of `Slots`, and restates them for the kernels.
 class SlotShapes {
  public:
@@ -105,6 +92,7 @@ class SlotShapes {
     }
     check_.floating(states);
     check_.same_device(states, tokens_);
+    check_.at_most(states.name, shape[0], limits::kDocuments, "rows");
     if (!indices.view.present() && shape[0] < sequences_.count) {
       check_.fail(states.name, " must have N = ", sequences_.count, " rows without ", indices.name, ", got ", shape[0]);
     }
@@ -122,6 +110,7 @@ class SlotShapes {
         check_.shape(indices, shape_of(offsets().view), one_each ? "[N]" : "[N, C]");
         check_indices(indices, indices.view.dims, "[N] or [N, C]");
       }
+      check_.at_most(offsets().name, offsets().view.shape[1], limits::kTokens, "columns");
       options_.stop_offsets = one_each ? offsets().view.unsqueeze(1) : offsets().view;
       sequences_.stop_indices = one_each ? indices.view.unsqueeze(1) : indices.view;
     } else if (indices.view.present() || states.view.present() || every != 0) {
@@ -194,7 +183,6 @@ class SlotShapes {
 CheckedSlots checked_slots(const Checker& check, Argument tokens, const Documents& documents, const Slots& slots,
                            const Pool& pool, Phase phase) {
   const CheckedSlots checked = SlotShapes(check, tokens, documents, slots, pool, phase).result();
-  refuse_what_cuda_lacks(check, tokens, slots, pool, phase);
   if (tokens.view.device.type == DeviceType::cpu)
     check_values(check, {checked.sequences, checked.options}, slots, pool);
   return checked;

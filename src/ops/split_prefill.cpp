@@ -17,13 +17,15 @@ SplitSlots::SplitSlots(const Checker& check, Argument tokens, const Documents& d
     check.fail(tokens.name, " must have a batch size of 1 with a pool and a context, got ", tokens.view.shape[0]);
   }
   for (const parallel::Shard& shard : documents.placement->layout.shards) {
-    for (const parallel::Piece& piece : shard.pieces) boundaries_[piece.document + 1] |= piece.tokens.size() > 0 ? 1 : 0;
+    for (const parallel::Piece& piece : shard.pieces)
+      boundaries_[piece.document + 1] |= piece.tokens.size() > 0 ? 1 : 0;
   }
   std::partial_sum(boundaries_.begin(), boundaries_.end(), boundaries_.begin());
-  const Documents all{.batch = 1,
-                      .tokens = boundaries_.back(),
-                      .count = documents.state_rows,
-                      .cu_seqlens = TensorView::contiguous(boundaries_.data(), DType::int64, {}, {documents.state_rows + 1})};
+  const Documents all{
+      .batch = 1,
+      .tokens = boundaries_.back(),
+      .count = documents.state_rows,
+      .cu_seqlens = TensorView::contiguous(boundaries_.data(), DType::int64, {}, {documents.state_rows + 1})};
   sequences_ = checked_slots(check, tokens, all, slots, pool, Phase::prefill).sequences;
 }
 

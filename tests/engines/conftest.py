@@ -12,7 +12,11 @@ import torch
 import deltarelay
 
 ROOT = Path(__file__).parents[2]
-OPS = [name for name in deltarelay.__all__ if name.startswith(("causal_conv1d", "chunk_", "fused_recurrent_", "delta_mixer_"))]
+OPS = [
+    name
+    for name in deltarelay.__all__
+    if name.startswith(("causal_conv1d", "chunk_", "fused_recurrent_", "delta_mixer_"))
+]
 
 sys.path.append(str(ROOT / "tests/python"))
 os.environ.update(

@@ -13,7 +13,10 @@ import pool_cases
 from deltarelay._cli.error_limits import limit
 
 POOLS = "initial_state", "initial_conv_state"
-DRAFTS = {"state_indices": [[1, 2, 3], [4, 5, 6], [0, 0, 0], [7, 8, 9], [1, 2, 3]], "num_accepted_tokens": [3, 1, 0, 2, 1]}
+DRAFTS = {
+    "state_indices": [[1, 2, 3], [4, 5, 6], [0, 0, 0], [7, 8, 9], [1, 2, 3]],
+    "num_accepted_tokens": [3, 1, 0, 2, 1],
+}
 # The sequences' lengths, whether they are packed, the convolution's columns, and the slots.
 CALLS = {
     "one token": ([1] * 4, False, 3, {"state_indices": [3, 0, -1, 5], "has_initial_state": [True, True, True, False]}),
@@ -51,11 +54,16 @@ def make_call(device, rule, name, dtype="bf16", pool="float32", v_first=True, he
         "activation": "sigmoid" if rule == "kda" else "silu",
         "state_v_first": v_first,
         "padding_slot": 0,
-        **{key: torch.tensor(value, device=device) if isinstance(value, list) else value for key, value in slots.items()},
+        **{
+            key: torch.tensor(value, device=device) if isinstance(value, list) else value
+            for key, value in slots.items()
+        },
     }
 
 
-def three_ops(qkv, g, beta, gate, conv_weight, conv_bias, norm_weight, initial_conv_state, key_heads, activation, **rest):
+def three_ops(
+    qkv, g, beta, gate, conv_weight, conv_bias, norm_weight, initial_conv_state, key_heads, activation, **rest
+):
     history_first, size = rest.pop("history_first", None), gate.shape[3]
     slots = {key: x for key, x in rest.items() if key not in ("A_log", "dt_bias", "initial_state", "state_v_first")}
     if history_first and slots["state_indices"].dim() == 2:
@@ -137,7 +145,10 @@ def test_the_bits_do_not_depend_on_the_batch(rule):
         (lambda call: {"state_indices": None}, "state_indices must be a tensor"),
         (lambda call: {"initial_conv_state": None}, "initial_conv_state must be a tensor"),
         (lambda call: {"num_accepted_tokens": None}, "num_accepted_tokens must come with history_first"),
-        (lambda call: {"initial_state": call["initial_state"][:, :0]}, "the recurrence's initial_state must have shape"),
+        (
+            lambda call: {"initial_state": call["initial_state"][:, :0]},
+            "the recurrence's initial_state must have shape",
+        ),
         (lambda call: {"norm_weight": call["norm_weight"][:5]}, "the norm's weight must have shape"),
         (lambda call: {"conv_weight": call["conv_weight"][:5]}, "the convolution's weight must have shape"),
         (lambda call: {"out": call["gate"]}, "output is written, so it must have memory of its own"),

@@ -20,7 +20,9 @@ def _decode_in_place(tensors: Tensors, options: Options, _: None, slots: Slots) 
     return _native.decode(tensors, options, slots, False)[0]
 
 
-def prefill(op: str, tensors: Tensors, options: Options, context: Context | None, slots: Slots, output_final_state: bool) -> Results:
+def prefill(
+    op: str, tensors: Tensors, options: Options, context: Context | None, slots: Slots, output_final_state: bool
+) -> Results:
     output = call_in_place(op, "delta_rule_prefill", _native.prefill, tensors, options, slots, context)
     return output, tensors.initial_state if output_final_state else None
 

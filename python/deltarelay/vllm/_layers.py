@@ -106,7 +106,13 @@ class QwenLayer(_Layer, QwenGatedDeltaNetAttention):  # type: ignore[misc]
 
     def ops(self) -> Ops:
         options = {"allow_neg_eigval": self.beta_scale == 2}
-        return self.activation, deltarelay.chunk_gated_delta_rule, deltarelay.fused_recurrent_gated_delta_rule, options, self.norm
+        return (
+            self.activation,
+            deltarelay.chunk_gated_delta_rule,
+            deltarelay.fused_recurrent_gated_delta_rule,
+            options,
+            self.norm,
+        )
 
     def _forward_core(self, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor) -> None:
         _step(self, Tokens(mixed_qkv, a, b, None, core_attn_out))
@@ -120,7 +126,13 @@ class QwenLayer(_Layer, QwenGatedDeltaNetAttention):  # type: ignore[misc]
 
 class KimiLayer(_Layer, KimiGatedDeltaNetAttention):  # type: ignore[misc]
     def ops(self) -> Ops:
-        return "silu", deltarelay.chunk_kda, deltarelay.fused_recurrent_kda, {"lower_bound": self.gate_lower_bound}, self.o_norm
+        return (
+            "silu",
+            deltarelay.chunk_kda,
+            deltarelay.fused_recurrent_kda,
+            {"lower_bound": self.gate_lower_bound},
+            self.o_norm,
+        )
 
     @eager_break_during_capture
     def _forward(self, mixed_qkv: Tensor, g1: Tensor, g2: Tensor, beta: Tensor, core_attn_out: Tensor) -> None:

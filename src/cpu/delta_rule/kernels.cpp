@@ -104,24 +104,11 @@ void zero_padding(const DeltaRuleProblem& problem, const std::vector<Document>& 
   kernels.zero(tensor.slice(1, end, problem.tokens), execution);
 }
 
-class CpuPrefillKernels final : public PrefillKernels {
- public:
-  explicit CpuPrefillKernels(const TargetKernels& target) : target_(target) {}
-
-  [[nodiscard]] std::size_t workspace_bytes(const PrefillParams& params, int threads) const override {
-    return scan_workspace_bytes(target_, params.problem, threads);
-  }
-
-  void run(const PrefillParams& params, const Execution& execution) const override {
-    prefer_huge_pages(params.output);
-    const auto chain = [this](const auto&... arguments) { prefill_chain(target_, arguments...); };
-    run_chains(target_, chain, params, list_documents(params.problem), execution, true);
-    cpu::zero_padding({params.sequences, params.options}, params.sequences.count_with_tail(), params.output, execution);
-  }
-
- private:
-  const TargetKernels& target_;
-};
+/// For `prefill_chain`, in the pool's order of K and V.
+TensorView take_carried(const PrefillParams& params, Arena& arena) {
+  const bool stops = params.sequences.stop_indices.present() || params.options.stop_offsets.present();
+  return take_float_states(params.pool, stops ? params.sequences.count : 0, arena);
+}
 
 }  // namespace
 
@@ -186,12 +173,24 @@ void CpuDeltaRuleKernels::run(const GradientSummaryParams& params, const Executi
   run_chains(target_, target_.gradient_summary, params, list_documents(params.problem), execution, false);
 }
 
-const DeltaRuleKernels& delta_rule_kernels(InstructionSet instruction_set) {
-  return kernels_for<CpuDeltaRuleKernels, delta_rule::kTables>(instruction_set);
+std::size_t CpuDeltaRuleKernels::workspace_bytes(const PrefillParams& params, int threads) const {
+  Arena arena;
+  take_carried(params, arena);
+  return arena.bytes() + scan_workspace_bytes(target_, params.problem, threads);
 }
 
-const PrefillKernels& prefill_kernels(InstructionSet instruction_set) {
-  return kernels_for<CpuPrefillKernels, delta_rule::kTables>(instruction_set);
+void CpuDeltaRuleKernels::run(const PrefillParams& params, const Execution& execution) const {
+  prefer_huge_pages(params.output);
+  Arena arena(execution.workspace);
+  const TensorView carried = take_carried(params, arena);
+  const auto chain = [&](const auto&... arguments) { prefill_chain(target_, carried, arguments...); };
+  run_chains(target_, chain, params, list_documents(params.problem),
+             {.workspace = arena.rest(), .threads = execution.threads}, true);
+  cpu::zero_padding({params.sequences, params.options}, params.sequences.count_with_tail(), params.output, execution);
+}
+
+const DeltaRuleKernels& delta_rule_kernels(InstructionSet instruction_set) {
+  return kernels_for<CpuDeltaRuleKernels, delta_rule::kTables>(instruction_set);
 }
 
 }  // namespace deltarelay::cpu

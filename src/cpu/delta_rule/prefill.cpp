@@ -2,7 +2,8 @@
 
 namespace deltarelay::cpu {
 
-void prefill_chain(const TargetKernels& target, const PrefillParams& params, const ChainTask& task, Buffer scratch) {
+void prefill_chain(const TargetKernels& target, const TensorView& carried_states, const PrefillParams& params,
+                   const ChainTask& task, Buffer scratch) {
   const Requests requests{params.sequences, params.options};
   const Sequence sequence = requests[task.document.index];
   if (sequence.padding) return;
@@ -21,7 +22,7 @@ void prefill_chain(const TargetKernels& target, const PrefillParams& params, con
     if (!checkpoint.present()) continue;
     const std::int64_t tokens = requests.tokens_before(sequence, stop);
     if (const std::int64_t whole = tokens / kTile * kTile; whole > done) {
-      const TensorView carried = state_at(params.carried, sequence.index);
+      const TensorView carried = state_at(carried_states, sequence.index);
       run_up_to(whole, carried, params.output);
       state = carried;
       done = whole;

@@ -14,7 +14,6 @@ struct PlainArguments {
   int columns;  ///< Of the pool.
   bool rolls;
   bool silu;
-  int trigger;  // TUNE
   RequestTable requests;
   struct Rows {
     uint16_t* data;
@@ -39,7 +38,7 @@ __global__ void __launch_bounds__(kThreads, kChannels == 8 ? 4 : 8)
   Bits<kChannels> bias_bits;
   if (inside) prefetch_line(arguments.weight + channel * (kHistory + 1));
   wait_for_previous_kernel();
-  if (arguments.trigger) allow_next_kernel();
+  allow_next_kernel();
   if (inside) weight_bits.load(arguments.weight, kType, channel * (kHistory + 1));
   if (inside && arguments.bias != nullptr) bias_bits.load(arguments.bias, kType, channel);
   const Request request = arguments.requests[index];
@@ -48,13 +47,15 @@ __global__ void __launch_bounds__(kThreads, kChannels == 8 ? 4 : 8)
   uint16_t* result = output.data + request.offset(output.outer_stride, output.inner_stride, 0) + channel;
   if (request.padding) {
     DELTARELAY_NO_UNROLL
-    for (int token = 0; token < request.length; ++token, result += output.inner_stride) Bits<kChannels>{}.store(result, kType, 0);
+    for (int token = 0; token < request.length; ++token, result += output.inner_stride)
+      Bits<kChannels>{}.store(result, kType, 0);
     return;
   }
 
   // A rolling window takes each input at once. Any other slot takes the last ones at the end.
   uint16_t* const slot = pool.data + times(request.last_slot, pool.outer_stride) + channel;
-  const int first_column = arguments.rolls ? min(request.accepted - 1, arguments.columns - kHistory) : arguments.columns - kHistory;
+  const int first_column =
+      arguments.rolls ? min(request.accepted - 1, arguments.columns - kHistory) : arguments.columns - kHistory;
   int column = arguments.rolls ? (request.length == 0 ? 0 : -1) : arguments.columns - kHistory - request.length;
   const auto keep = [&](const Bits<kChannels>& input) {
     if (static_cast<unsigned>(column) < static_cast<unsigned>(arguments.columns)) {

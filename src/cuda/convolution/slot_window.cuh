@@ -23,7 +23,8 @@ struct WindowArguments {
   bool drafts_slide;
 
   explicit WindowArguments(const ConvolutionUpdateParams& update)
-      : requests(update.sequences, update.options), params(update),
+      : requests(update.sequences, update.options),
+        params(update),
         pool_inner(inner_of(update.pool, 0)),
         drafts_slide(update.options.drafts > 0 && !update.options.draft_parents.present() &&
                      update.options.draft_stride == update.options.stop_states.strides[2]) {
@@ -106,7 +107,8 @@ class SlotWindow {
     DELTARELAY_NO_UNROLL
     for (int token = 0; token < max(length, 1); ++token) {
       if (length > 0) {
-        if (requests.has_tree() && requests.parent(request, token) != token - 1) seek(request, requests.parent(request, token));
+        if (requests.has_tree() && requests.parent(request, token) != token - 1)
+          seek(request, requests.parent(request, token));
         advance(request, token, length, take);
       }
       const int count = runs ? width + token - written : width;

@@ -1,7 +1,5 @@
 #include "cuda/convolution/update.h"
 
-#include <cstdlib>
-
 #include "cuda/backend.h"
 #include "cuda/convolution/plain_update.cuh"
 #include "cuda/convolution/slot_window.cuh"
@@ -118,7 +116,9 @@ constexpr int64_t update_blocks(const ConvolutionUpdateParams& params, int threa
 }
 
 template <int kChannels, bool kPrefill>
-__global__ void __launch_bounds__(kThreads, kChannels == 8 ? 4 : kChannels == 4 ? 6 : 8)
+__global__ void __launch_bounds__(kThreads, kChannels == 8   ? 4
+                                            : kChannels == 4 ? 6
+                                                             : 8)
     update_vectors(const __grid_constant__ WindowArguments arguments) {
   const ConvolutionUpdateParams& params = arguments.params;
   const int index = arguments.blocks.quotient(block_index());
@@ -131,7 +131,7 @@ __global__ void __launch_bounds__(kThreads, kChannels == 8 ? 4 : kChannels == 4 
   wait_for_previous_kernel();
   allow_next_kernel();
   const Request request = arguments.requests[index];
-  const auto store = [&](int token, const float (&y)[kChannels]) {
+  const auto store = [&](int token, const float(&y)[kChannels]) {
     store_floats(params.output.data, params.output.dtype, window.offset(params.output, request, token), y);
   };
   if (request.padding) {
@@ -139,7 +139,7 @@ __global__ void __launch_bounds__(kThreads, kChannels == 8 ? 4 : kChannels == 4 
     for (int token = 0; token < request.length; ++token) store(token, {});
     return;
   }
-  const auto take = [&](int token, float (&y)[kChannels]) {
+  const auto take = [&](int token, float(&y)[kChannels]) {
     if (const TensorView& residual = params.residual; given(residual)) {
       float added[kChannels];
       load_floats(residual.data, residual.dtype, window.offset(residual, request, token), added);
@@ -183,21 +183,23 @@ void launch_plainly(const ConvolutionUpdateParams& params, void* stream) {
   const auto rows = [](const TensorView& view, int inner) -> PlainArguments::Rows {
     return {static_cast<uint16_t*>(view.data), view.strides[0], view.strides[inner]};
   };
-  const PlainArguments arguments{.blocks = Divisor(update_blocks(params, kChannels)),
-                                 .channels = static_cast<int>(problem.channels),
-                                 .columns = static_cast<int>(params.pool.shape[2]),
-                                 .rolls = params.options.window_accepted.present(),
-                                 .silu = problem.silu,
-                                 .trigger = !std::getenv("TUNE_NOTRIG"),
-                                 .requests = {params.sequences, params.options},
-                                 .x = rows(problem.x, 1),
-                                 .output = rows(params.output, 1),
-                                 .pool = rows(params.pool, 2),
-                                 .weight = static_cast<const uint16_t*>(problem.weight.data),
-                                 .bias = problem.bias.present() ? static_cast<const uint16_t*>(problem.bias.data) : nullptr};
-  launch(problem.x.dtype == DType::bfloat16 ? update_plainly<Bfloat16, kChannels> : update_plainly<Float16, kChannels>,
-         {.blocks = arguments.blocks.value() * params.sequences.count_with_tail(), .threads = kThreads, .overlaps = !std::getenv("TUNE_NOPDL")},
-         arguments, stream);
+  const PlainArguments arguments{
+      .blocks = Divisor(update_blocks(params, kChannels)),
+      .channels = static_cast<int>(problem.channels),
+      .columns = static_cast<int>(params.pool.shape[2]),
+      .rolls = params.options.window_accepted.present(),
+      .silu = problem.silu,
+
+      .requests = {params.sequences, params.options},
+      .x = rows(problem.x, 1),
+      .output = rows(params.output, 1),
+      .pool = rows(params.pool, 2),
+      .weight = static_cast<const uint16_t*>(problem.weight.data),
+      .bias = problem.bias.present() ? static_cast<const uint16_t*>(problem.bias.data) : nullptr};
+  launch(
+      problem.x.dtype == DType::bfloat16 ? update_plainly<Bfloat16, kChannels> : update_plainly<Float16, kChannels>,
+      {.blocks = arguments.blocks.value() * params.sequences.count_with_tail(), .threads = kThreads, .overlaps = true},
+      arguments, stream);
 }
 
 }  // namespace
@@ -210,14 +212,10 @@ void update_slots(const ConvolutionUpdateParams& params, void* stream) {
   if (params.after_forward) return launch_vectors<4, true>(params, stream);
   // Few sequences wait for one thread's instructions, and many for memory.
   const int multiprocessors = device_properties(params.problem.x.device.index).multiprocessors;
-  int each = update_blocks(params, 2) * sequences.count <= 4 * multiprocessors ? 2 : 8;
-  if (const char* tune = std::getenv("TUNE_CONV")) each = std::atoi(tune);  // TUNE
-  if (is_plain(WindowArguments(params))) {
-    return each == 2 ? launch_plainly<2>(params, stream) : each == 4 ? launch_plainly<4>(params, stream) : launch_plainly<8>(params, stream);
-  }
-  if (each == 2) return launch_vectors<2, false>(params, stream);
-  if (each == 4) return launch_vectors<4, false>(params, stream);
-  launch_vectors<8, false>(params, stream);
+  const bool few = update_blocks(params, 2) * sequences.count <= multiprocessors;
+  if (is_plain(WindowArguments(params)))
+    return few ? launch_plainly<2>(params, stream) : launch_plainly<8>(params, stream);
+  few ? launch_vectors<2, false>(params, stream) : launch_vectors<8, false>(params, stream);
 }
 
 }  // namespace deltarelay::cuda::convolution

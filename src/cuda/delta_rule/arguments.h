@@ -57,6 +57,7 @@ struct ChunkSchedule {
   std::uint64_t range_slots = 0;  ///< slots / ranges, rounded up to 32 bits after the point.
   /// Whether each document belongs, whole, to the range of its first slot. Its bits then depend on nothing else.
   bool uncut = false;
+  const int* cuts = nullptr;  ///< Optional, [ranges + 1]: the first slots of unequal ranges.
 
   void set_ranges(int count) {
     ranges = count;

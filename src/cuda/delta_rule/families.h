@@ -46,7 +46,11 @@ class FamilyKernels final : public DeltaRuleKernels {
   [[nodiscard]] std::size_t workspace_bytes(const GradientSummaryParams& params, int /*threads*/) const override {
     return Family::workspace_bytes(params);
   }
+  [[nodiscard]] std::size_t workspace_bytes(const PrefillParams& params, int /*threads*/) const override {
+    return Family::workspace_bytes(params);
+  }
 
+  void run(const PrefillParams& params, const Execution& execution) const override { Family::run(params, execution); }
   void run(const DeltaRuleForwardParams& params, const Execution& execution) const override {
     Family::run(params, execution);
   }

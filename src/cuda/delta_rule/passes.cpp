@@ -67,6 +67,9 @@ std::size_t most_cut_bytes(const DeltaRuleProblem& source) {
   problem.schedule.set_ranges(std::max(1, std::min(blocks / problem.value_heads, problem.schedule.slots / kLaunches)));
   Arena arena;
   plan_scan(problem, source, Flow::forward, {}, {}, arena, {}, 2);
+  // A prefill's openings, and its three tables.
+  take_states(problem, problem.schedule.ranges, problem.value_dim, arena);
+  for (int table = 0; table < 3; ++table) arena.take<int>(std::size_t{4} * problem.schedule.ranges + 1);
   return arena.bytes();
 }
 

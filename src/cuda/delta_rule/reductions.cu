@@ -64,8 +64,9 @@ DELTARELAY_DEVICE bool follow_chain(const Links& links, int link, bool of_transi
 
   // What flows into the first link: nothing, the document's own state, or the offset of the link before.
   Block carry = of_transition && (fade == Fade::whole || continues) ? Block{} : strip_of(link);
-  const Matrix inflow = continues ? links.offset(range - step)
-                                  : matrix_of(arguments.boundaries.document_inflow, piece.document, links.head);
+  const int own_row = arguments.inflow_by_range ? range / summaries.parts : piece.document;
+  const Matrix inflow =
+      continues ? links.offset(range - step) : matrix_of(arguments.boundaries.document_inflow, own_row, links.head);
   if (fade != Fade::whole && inflow.present() && !of_transition) {
     carry = affine_map(links.transition(link), load_strip(inflow, column), carry);
   }
@@ -173,17 +174,39 @@ DELTARELAY_DEVICE float state_peak(const Matrix& state) {
   return peak;
 }
 
+/// The same in a slot of a pool.
+DELTARELAY_DEVICE float slot_peak(const TypedStates& pool, int slot, int head, const Problem& problem) {
+  const bool keys_inner = pool.key_stride == 1;
+  const int rows = slot < 0 ? 0 : keys_inner ? problem.value_dim : problem.key_dim;
+  const int64_t row_stride = keys_inner ? pool.value_stride : pool.key_stride;
+  float peak = 0;
+  for (int column = thread_index(); column < (keys_inner ? problem.key_dim : problem.value_dim); column += kWarpgroup) {
+    const int64_t first =
+        slot * pool.row_stride + head * pool.head_stride + column * (keys_inner ? 1 : pool.value_stride);
+    for (int row = 0; row < rows; row += kBlock) {
+      uint32_t bits[kBlock];
+      for_each_block<kBlock>(
+          [&](int i) { bits[i] = load_bits(pool.data, pool.dtype, first + min(row + i, rows - 1) * row_stride); });
+      for_each_block<kBlock>([&](int i) { peak = fmaxf(peak, fabsf(widen_bits(bits[i], pool.dtype))); });
+    }
+  }
+  return peak;
+}
+
 /// A block for each chunk and head: of the values, and then of their gradients.
 __global__ void __launch_bounds__(kWarpgroup) peak_kernel(const __grid_constant__ PeakArguments arguments) {
   const Problem& problem = arguments.problem;
   const Piece piece = piece_at(problem.schedule, block_index() / problem.value_heads);
-  if (piece.tokens == 0) return;
+  const PoolPlan& pool = arguments.pool;
+  if (piece.tokens == 0 || pool.skips(piece.document)) return;
   const int head = block_index() % problem.value_heads;
   Peaks& peaks = arguments.peaks[static_cast<int64_t>(piece.document) * problem.value_heads + head];
   DELTARELAY_NO_UNROLL
   for (int side = 0; side < (arguments.grad_output.data == nullptr ? 1 : 2); ++side) {
     float peak = chunk_peak(side == 0 ? problem.v : arguments.grad_output, piece.chunk(0), head);
-    if (piece.starts_document) {
+    if (piece.starts_document && pool.sequences != nullptr) {
+      peak = fmaxf(peak, slot_peak(pool[Held::pool], pool.sequences[piece.document].first_slot, head, problem));
+    } else if (piece.starts_document) {
       const StateTensor& states = side == 0 ? arguments.initial_state : arguments.grad_final_state;
       peak = fmaxf(peak, state_peak(matrix_of(states, piece.document, head)));
     }

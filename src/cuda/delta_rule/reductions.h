@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/delta_rule/arguments.h"
+#include "cuda/delta_rule/prefill/plan.h"
 
 namespace deltarelay::cuda {
 
@@ -9,6 +10,7 @@ struct FoldArguments {
   Problem problem;  ///< Its ranges are the summaries'.
   Summaries summaries;
   Boundaries boundaries;
+  bool inflow_by_range = false;  ///< Whether a document's inflow has the row of the scan's range in which it opens.
 };
 
 /// Composes the summaries of each document that spans ranges: into what flows into each range,
@@ -21,6 +23,7 @@ struct PeakArguments {
   TokenTensor grad_output;  ///< Absent in a forward.
   StateTensor grad_final_state;
   Peaks* peaks = nullptr;  ///< [documents, HV], or null where the inputs are not float16.
+  PoolPlan pool;           ///< In a prefill, instead of `initial_state`.
 };
 
 void find_peaks(const PeakArguments& arguments, void* stream);

@@ -107,8 +107,9 @@ class Range {
   DELTARELAY_DEVICE Range(const ChunkSchedule& schedule, int index)
       : Range(schedule, cut(schedule, index), cut(schedule, index + 1)) {}
 
-  /// The first slot of a range: slots * index / ranges, exactly so for up to 2^16 ranges.
+  /// The first slot of a range. By default slots * index / ranges, exactly so for up to 2^16 ranges.
   DELTARELAY_DEVICE static int cut(const ChunkSchedule& schedule, int index) {
+    if (schedule.cuts != nullptr) return schedule.cuts[index];
     return static_cast<int>(schedule.range_slots * static_cast<uint32_t>(index) >> 32);
   }
 

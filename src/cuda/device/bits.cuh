@@ -20,15 +20,8 @@ DELTARELAY_DEVICE void with_size(DType dtype, Function function) {
   function(std::integral_constant<DType, DType::float16>{});
 }
 
-/// Where an access goes. The compiler would split a plain store to global memory whose branches for the types end alike.
-enum class Space : uint8_t { shared, global, streamed };
-
-#ifndef TUNE_LD
-#define TUNE_LD(p) *p
-#endif
-#ifndef TUNE_ST
-#define TUNE_ST __stwb
-#endif
+/// Where a store goes. The compiler would split a plain one to global memory whose branches for the types end alike.
+enum class Space : uint8_t { shared, global };
 
 /// They lie at a multiple of their size, or of 16 bytes. Loading and widening are apart so that a load can stay in
 /// flight.
@@ -37,10 +30,9 @@ struct Bits {
   static_assert(kCount % 2 == 0);
   uint32_t words[kCount] = {};  ///< 16-bit elements fill the first half.
 
-  template <Space kSpace = Space::global>
   DELTARELAY_DEVICE void load(const void* data, DType dtype, int64_t index) {
-    if (dtype == DType::float32) return load_words<kSpace, kCount>(static_cast<const uint32_t*>(data) + index);
-    load_words<kSpace, kCount / 2>(static_cast<const uint16_t*>(data) + index);
+    if (dtype == DType::float32) return load_words<kCount>(static_cast<const uint32_t*>(data) + index);
+    load_words<kCount / 2>(static_cast<const uint16_t*>(data) + index);
   }
 
   template <Space kSpace = Space::global>
@@ -63,13 +55,12 @@ struct Bits {
   template <int kWords>
   using Vector = std::conditional_t<kWords % 4 == 0, uint4, std::conditional_t<kWords % 2 == 0, uint2, uint32_t>>;
 
-  template <Space kSpace, int kWords>
+  template <int kWords>
   DELTARELAY_DEVICE void load_words(const void* source) {
     constexpr int kStep = sizeof(Vector<kWords>) / 4;
     DELTARELAY_UNROLL
     for (int i = 0; i < kWords; i += kStep) {
-      const Vector<kWords>* const place = static_cast<const Vector<kWords>*>(source) + i / kStep;
-      const Vector<kWords> x = kSpace == Space::streamed ? TUNE_LD(place) : *place;
+      const Vector<kWords> x = static_cast<const Vector<kWords>*>(source)[i / kStep];
       if constexpr (kStep == 1) words[i] = x;
       if constexpr (kStep >= 2) words[i] = x.x, words[i + 1] = x.y;
       if constexpr (kStep == 4) words[i + 2] = x.z, words[i + 3] = x.w;
@@ -88,7 +79,6 @@ struct Bits {
       if constexpr (kStep == 4) x = {words[i], words[i + 1], words[i + 2], words[i + 3]};
       if constexpr (kSpace == Space::shared) *place = x;
       if constexpr (kSpace == Space::global) __stwb(place, x);
-      if constexpr (kSpace == Space::streamed) TUNE_ST(place, x);
     }
   }
 };

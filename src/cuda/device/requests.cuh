@@ -113,7 +113,9 @@ class RequestTable {
         pool_slots_(static_cast<int>(sequences.slots)),
         padding_slot_(static_cast<int>(clamped(sequences.padding_slot, kNoSlot, sequences.slots))),
         columns_(sequences.has_drafts() ? small(sequences.state_indices.shape[1]) : 1),
-        stops_(options.drafts > 0 ? small(options.drafts) : sequences.has_drafts() ? columns_ : 0),
+        stops_(options.drafts > 0       ? small(options.drafts)
+               : sequences.has_drafts() ? columns_
+                                        : 0),
         scratch_rows_(options.drafts > 0 ? small(options.stop_states.shape[0]) : -1),
         parent_columns_(options.draft_parents.present() ? small(options.draft_parents.shape[1]) : 0),
         rows_(options.draft_indices),

@@ -40,8 +40,8 @@ struct SlotCase {
   bool float_pool = false;
   bool float_parameters = false;
   bool residual = true;
-  std::int64_t columns = 0;  ///< Of its pool; 0 for W.
-  bool rolls = false;        ///< Whether `accepted` is for a rolling window.
+  std::int64_t columns = 0;     ///< Of its pool; 0 for W.
+  bool rolls = false;           ///< Whether `accepted` is for a rolling window.
   DType pool = DType::float32;  ///< The recurrence's.
   std::int64_t padding_slot = -1;
   Integers offsets;              ///< Of the checkpoints.
@@ -60,7 +60,7 @@ class Calls {
     sequences_ = {.count = 4,
                   .tokens = kTokens,
                   .slots = kSlots,
-.padding_slot = test_.padding_slot,
+                  .padding_slot = test_.padding_slot,
                   .cu_seqlens = integers(test_.boundaries, {5}),
                   .state_indices = drafts ? integers(test_.slots, {4, columns}) : integers(test_.slots, {4}),
                   .has_initial_state = TensorView::contiguous(history_.data(), DType::boolean, {}, {4}),
@@ -77,10 +77,12 @@ class Calls {
     test_.values = test_.keys;
     test_.residual = false;
     test_.channels = (2 + kHeads) * test_.keys;
-    MixerStepParams params{updating(4, false), decoding(), {.gate = output(), .eps = 0.01F}, sequences_.state_indices.shape[1]};
+    MixerStepParams params{
+        updating(4, false), decoding(), {.gate = output(), .eps = 0.01F}, sequences_.state_indices.shape[1]};
     params.norm.weight = random(test_.dtype, {test_.values});
     const GuardedTensor mixed(host_, test_.dtype, {1, kTokens, test_.channels});
-    const TensorView heads = TensorView::contiguous(mixed.view().data, test_.dtype, {}, {1, kTokens, 2 + kHeads, test_.keys});
+    const TensorView heads =
+        TensorView::contiguous(mixed.view().data, test_.dtype, {}, {1, kTokens, 2 + kHeads, test_.keys});
     params.convolution.output = mixed.view();
     params.recurrence.problem.q = heads.slice(2, 0, 1);
     params.recurrence.problem.k = heads.slice(2, 1, 2);
@@ -131,16 +133,8 @@ class Calls {
   }
 
   void move_states() {
-    const TensorView pool = states(kSlots);
-    const TensorView first_states = states(4);
-    const std::int64_t pieces = sequences_.pieces();
-    const TensorView transitions = random(DType::float32, {pieces, kHeads, test_.keys, test_.keys});
-    const GuardedTensor& boundaries = tensors_.emplace_back(host_, DType::int64, Shape{pieces + 1});
-    kernels().run(GatherParams{sequences_, pool, first_states}, {});
-    kernels().run(CutParams{sequences_, boundaries.view()}, {});
-    const GuardedTensor scratch(host_, DType::float32, {pieces, kHeads, test_.keys, test_.values});
-    scratch.write(Values(scratch.view().elements(), 1));
-    kernels().run(FoldParams{sequences_, first_states, transitions, scratch.view(), pool}, {});
+    const TensorView pool = random(test_.pool, {kSlots, kHeads, test_.keys, test_.values}, test_.state_layout);
+    kernels().run(GatherParams{sequences_, pool, states(4)}, {});
     kernels().run(ScatterParams{sequences_, pool, states(4), output()}, {});
   }
 
@@ -159,8 +153,12 @@ class Calls {
                                      .weight = random(parameters, {channels, width}),
                                      .bias = random(parameters, {channels})};
     const std::int64_t columns = test_.columns == 0 ? width : test_.columns;
-    ConvolutionUpdateParams params{problem, sequences_, random(pool, {kSlots, channels, columns}, test_.state_layout),
-                                   test_.residual ? random(test_.dtype, tokens) : TensorView{}, random(test_.dtype, tokens), after_forward,
+    ConvolutionUpdateParams params{problem,
+                                   sequences_,
+                                   random(pool, {kSlots, channels, columns}, test_.state_layout),
+                                   test_.residual ? random(test_.dtype, tokens) : TensorView{},
+                                   random(test_.dtype, tokens),
+                                   after_forward,
                                    options({channels, columns})};
     if (!test_.rolls) return params;
     params.options.window_accepted = integers(test_.accepted, {4});
@@ -256,7 +254,6 @@ TEST(EmulatedSlots, EverySizeAndLayout) {
     for (const auto& [keys, values] : {std::pair{128, 72}, {136, 36}, {7, 5}}) {
       SlotCase test{.keys = keys, .values = values, .state_layout = layout, .kda = keys != 128};
       expect_like_the_cpu(test, decode);
-      test.checkpoints = {1, 2, 4, 5, 7, 7, 8, 8};
       expect_like_the_cpu(test, move_states);
     }
   }
@@ -316,6 +313,7 @@ TEST(EmulatedSlots, NarrowPoolsAndThePaddingSlot) {
       test.padding_slot = 2;
       test.multiprocessors = multiprocessors;
       expect_like_the_cpu(test, decode);
+      expect_like_the_cpu(test, move_states);
     }
   }
 }
@@ -354,7 +352,8 @@ TEST(EmulatedSlots, ATreeThatOverwritesItsFirstSlot) {
 TEST(EmulatedSlots, RollingWindows) {
   for (const Layout layout : kLayouts) {
     for (const auto& [channels, multiprocessors] : {std::pair{1032, 1}, {72, 99}, {7, 1}}) {
-      SlotCase test{.boundaries = {0, 7, 7, 8, 10}, .slots = {6, 0, 3, 1}, .accepted = {7, 1, 2, 1}, .dtype = DType::bfloat16};
+      SlotCase test{
+          .boundaries = {0, 7, 7, 8, 10}, .slots = {6, 0, 3, 1}, .accepted = {7, 1, 2, 1}, .dtype = DType::bfloat16};
       test.state_layout = layout;
       test.channels = channels;
       test.multiprocessors = multiprocessors;
@@ -376,7 +375,8 @@ TEST(EmulatedSlots, RollingWindows) {
 TEST(EmulatedSlots, ConvolutionCheckpointsAtAnyOffset) {
   for (const Layout layout : kLayouts) {
     for (const std::int64_t columns : {3, 4, 6}) {
-      SlotCase test{.checkpoints = {1, 2, 4, 5, 7, 7, 8, 8}, .dtype = DType::float16, .state_layout = layout, .channels = 136};
+      SlotCase test{
+          .checkpoints = {1, 2, 4, 5, 7, 7, 8, 8}, .dtype = DType::float16, .state_layout = layout, .channels = 136};
       test.columns = columns;
       test.offsets = {0, 4, -1, 1, 0, 0, 1, 2};
       const auto finish = [](Calls& calls) { calls.update(4, true); };

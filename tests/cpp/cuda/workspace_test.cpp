@@ -27,18 +27,35 @@ DeltaRuleProblem problem_of(bool kda, int heads, std::int64_t tokens, std::int64
           .allow_fade = true};
 }
 
-template <class Params>
+PrefillParams prefill_of(const DeltaRuleProblem& problem) {
+  return {.problem = problem,
+          .sequences = {.count = problem.documents, .tokens = problem.tokens},
+          .pool = TensorView::contiguous(nullptr, DType::float32, problem.k.device, {1, problem.value_heads, 128, 128}),
+          .output = problem.v};
+}
+
 void expect_bounded(const DeltaRuleKernels& kernels, bool kda, int heads, std::int64_t most_tokens) {
   constexpr std::int64_t kDocuments = 40;
   DeltaRuleProblem largest = problem_of(kda, heads, most_tokens, kDocuments);
   largest.batch_invariant = true;
-  const std::size_t bound = kernels.workspace_bytes(Params{largest}, 1) + kernels.most_cut_bytes(largest);
+  const std::size_t bound = kernels.workspace_bytes(prefill_of(largest), 1) + kernels.most_cut_bytes(largest);
   for (std::int64_t tokens = most_tokens; tokens > 0; tokens = tokens * 4 / 5) {
     for (const std::int64_t documents : {std::int64_t{1}, std::int64_t{7}, kDocuments}) {
-      ASSERT_LE(kernels.workspace_bytes(Params{problem_of(kda, heads, tokens, documents)}, 1), bound)
+      ASSERT_LE(kernels.workspace_bytes(prefill_of(problem_of(kda, heads, tokens, documents)), 1), bound)
           << heads << " heads, " << tokens << " tokens, " << documents << " documents";
     }
   }
+}
+
+TEST(Workspace, APrefillNeedsNoStateForEachSequence) {
+  const DeviceProperties before = device_properties(0);
+  emulator::set_device(9, 132);
+  const auto bytes = [](std::int64_t sequences) {
+    return delta_rule_kernels(KernelFamily::fastest)
+        .workspace_bytes(prefill_of(problem_of(false, 32, 8'192, sequences)), 1);
+  };
+  EXPECT_LT(bytes(100), bytes(1) + 100 * 1024);
+  emulator::set_device(before.major, before.multiprocessors);
 }
 
 TEST(Workspace, NoSmallerCallNeedsMoreThanTheBound) {
@@ -49,8 +66,7 @@ TEST(Workspace, NoSmallerCallNeedsMoreThanTheBound) {
     for (const int heads : {1, 5, 32, 2'000}) {
       for (const std::int64_t tokens : {300, 8'192, 1'000'000}) {
         for (const bool kda : {false, true}) {
-          expect_bounded<DeltaRuleForwardParams>(kernels, kda, heads, tokens);
-          expect_bounded<StateSummaryParams>(kernels, kda, heads, tokens);
+          expect_bounded(kernels, kda, heads, tokens);
         }
       }
     }

@@ -150,11 +150,15 @@ def _vllm_recurrence(layer: Layer) -> Call:
         common |= {"raw_g": layer.g[None], "raw_beta": layer.beta[None], "lower_bound": None}
         if layer.drafts:
             return partial(kda("fused_recurrent_kda"), **drafts, **common)
-        return partial(kda("fused_recurrent_kda_packed_decode"), layer.mixed, state_indices=layer.blocks[:, 0], **common)
+        return partial(
+            kda("fused_recurrent_kda_packed_decode"), layer.mixed, state_indices=layer.blocks[:, 0], **common
+        )
     ops = "third_party.flash_linear_attention.ops"
     common |= {"a": layer.g, "b": layer.beta, "scale": SIZE**-0.5, "use_qk_l2norm_in_kernel": True}
     if layer.drafts:
-        return partial(_vllm(f"{ops}.fused_sigmoid_gating", "fused_sigmoid_gating_delta_rule_update"), **drafts, **common)
+        return partial(
+            _vllm(f"{ops}.fused_sigmoid_gating", "fused_sigmoid_gating_delta_rule_update"), **drafts, **common
+        )
     decode = _vllm(f"{ops}.fused_recurrent", "fused_recurrent_gated_delta_rule_packed_decode")
     return partial(decode, layer.mixed, out=layer.out[:, None], ssm_state_indices=layer.blocks[:, 0], **common)
 

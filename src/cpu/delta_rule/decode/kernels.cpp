@@ -130,7 +130,6 @@ class Chain {
   float* scratch_;
 };
 
-/// The CPU's own prefill needs only `DecodeParams`. The other steps are the reference for those of a GPU.
 class Kernels final : public DecodeKernels {
  public:
   explicit Kernels(const StepKernels& table) : table_(table) {}
@@ -165,31 +164,10 @@ class Kernels final : public DecodeKernels {
   void run(const ScatterParams& params, const Execution& execution) const override {
     for (std::int64_t index = 0; index < params.sequences.count; ++index) {
       const std::int64_t slot = Requests{params.sequences, {}}[index].last_slot;
-      if (slot != kNoSlot && params.rows.present()) copy_state(state_at(params.pool, slot), state_at(params.rows, index), execution);
+      if (slot != kNoSlot && params.rows.present())
+        copy_state(state_at(params.pool, slot), state_at(params.rows, index), execution);
     }
     if (params.output.present()) zero_padding({params.sequences, {}}, params.sequences.count, params.output, execution);
-  }
-
-  void run(const CutParams& params, const Execution& /*execution*/) const override {
-    for (std::int64_t piece = 0; piece < params.boundaries.shape[0]; ++piece) {
-      static_cast<std::int64_t*>(params.boundaries.data)[piece] = params.sequences.piece_boundary(piece);
-    }
-  }
-
-  void run(const FoldParams& params, const Execution& execution) const override {
-    const Sequences& sequences = params.sequences;
-    for (std::int64_t index = 0; index < sequences.count; ++index) {
-      const Sequence sequence = sequences[index];
-      TensorView state = state_at(params.first_states, index);
-      for (std::int64_t stop = 0; stop < sequences.stops(sequence); ++stop) {
-        const std::int64_t piece = sequences.first_piece(index) + stop;
-        const TensorView next = state_at(params.states, piece);
-        tensor_.affine({state_at(params.transitions, piece), state, next, next}, execution);
-        state = next;
-        const std::int64_t slot = sequences.stop_slot(sequence, stop);
-        if (slot != kNoSlot) copy_state(state_at(params.pool, slot), state, execution);
-      }
-    }
   }
 
  private:
@@ -198,19 +176,20 @@ class Kernels final : public DecodeKernels {
     constexpr int kRun = 256;
     const int inner = keys_are_inner(to) ? 2 : 3;
     const int outer = 5 - inner;
-    parallel_for(to.shape[1] * to.shape[outer], thread_count(execution.threads), [&](std::int64_t line, int /*thread*/) {
-      alignas(64) std::array<float, kRun> run{};
-      for (std::int64_t first = 0; first < to.shape[inner]; first += kRun) {
-        const auto part = [&](const TensorView& view) -> Slot {
-          const std::int64_t offset = line / to.shape[outer] * view.strides[1] +
-                                      line % to.shape[outer] * view.strides[outer] + first * view.strides[inner];
-          const auto count = static_cast<int>(std::min<std::int64_t>(kRun, to.shape[inner] - first));
-          return {{strided(view, offset, inner).data, view.dtype, count, view.strides[inner]}};
-        };
-        table_.widen({run.data(), kRun}, part(from), 1);
-        table_.narrow(part(to), {run.data(), kRun}, 1);
-      }
-    });
+    parallel_for(
+        to.shape[1] * to.shape[outer], thread_count(execution.threads), [&](std::int64_t line, int /*thread*/) {
+          alignas(64) std::array<float, kRun> run{};
+          for (std::int64_t first = 0; first < to.shape[inner]; first += kRun) {
+            const auto part = [&](const TensorView& view) -> Slot {
+              const std::int64_t offset = line / to.shape[outer] * view.strides[1] +
+                                          line % to.shape[outer] * view.strides[outer] + first * view.strides[inner];
+              const auto count = static_cast<int>(std::min<std::int64_t>(kRun, to.shape[inner] - first));
+              return {{strided(view, offset, inner).data, view.dtype, count, view.strides[inner]}};
+            };
+            table_.widen({run.data(), kRun}, part(from), 1);
+            table_.narrow(part(to), {run.data(), kRun}, 1);
+          }
+        });
   }
 
   const TensorKernels& tensor_ = tensor_kernels(InstructionSet::portable);  ///< Every set copies and zeroes alike.

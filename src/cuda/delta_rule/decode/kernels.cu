@@ -1,9 +1,6 @@
 #include "cuda/delta_rule/decode/kernels.h"
 
-#include <cstdlib>
-
 #include "cuda/backend.h"
-#include "cuda/delta_rule/affine.cuh"
 #include "cuda/delta_rule/decode/step.cuh"
 #include "cuda/device/launch.cuh"
 
@@ -34,39 +31,6 @@ __global__ void __launch_bounds__(kThreads) move_kernel(const __grid_constant__ 
   state.store(destination, destination.head(scatter ? request.last_slot : request.index, place.head));
 }
 
-__global__ void __launch_bounds__(kThreads) cut_kernel(const __grid_constant__ CutParams params) {
-  const int64_t piece = static_cast<int64_t>(block_index()) * kThreads + thread_index();
-  if (piece >= params.boundaries.shape[0]) return;
-  static_cast<int64_t*>(params.boundaries.data)[piece] = params.sequences.piece_boundary(piece);
-}
-
-struct FoldArguments {
-  Sequences sequences;
-  StateTensor first_states;
-  StateTensor transitions;
-  StateTensor states;
-  StateTensor pool;
-  int heads;
-  int strips;
-};
-
-__global__ void __launch_bounds__(kAffineThreads) fold_kernel(const __grid_constant__ FoldArguments arguments) {
-  const Sequences& sequences = arguments.sequences;
-  const int column = block_index() % arguments.strips * kBlock;
-  const int head = block_index() / arguments.strips % arguments.heads;
-  const int index = block_index() / arguments.strips / arguments.heads;
-  const Sequence sequence = sequences[index];
-  const auto stops = static_cast<int>(sequences.stops(sequence));
-  const auto first_piece = static_cast<int>(sequences.first_piece(index));
-  Block state = load_strip(matrix_of(arguments.first_states, index, head), column);
-  for (int stop = 0; stop < stops; ++stop) {
-    Block next = load_strip(matrix_of(arguments.states, first_piece + stop, head), column);
-    next = affine_map(matrix_of(arguments.transitions, first_piece + stop, head), state, next);
-    state = next;
-    store_strip(matrix_of(arguments.pool, static_cast<int>(sequences.stop_slot(sequence, stop)), head), column, state);
-  }
-}
-
 /// Calls `function` with the tiling for so many keys, where a thread takes a square's side of columns.
 template <class Function>
 void with_tiling(Vectors vectors, int keys, Function function) {
@@ -78,13 +42,6 @@ void with_tiling(Vectors vectors, int keys, Function function) {
   keys <= kThreads ? function(Tiling<kThreads, kSide, Vectors::keys>{})
                    : function(Tiling<kMaxHeadDim, kSide, Vectors::keys>{});
 }
-
-template <class T>
-Strips strips_of(int64_t heads, int values, int group = 1) {
-  return {Divisor((values + kStripValues<T> - 1) / kStripValues<T>), Divisor(heads), Divisor(group)};
-}
-
-int64_t blocks_of(const Strips& grid, int64_t sequences) { return sequences * grid.heads.value() * grid.strips.value(); }
 
 void move(const Sequences& sequences, const TensorView& pool, const TensorView& rows, const TensorView& output,
           bool scatter, void* stream) {
@@ -98,14 +55,15 @@ void move(const Sequences& sequences, const TensorView& pool, const TensorView& 
                           .scatter = scatter};
   with_tiling(common_vectors(arguments.source, arguments.destination), arguments.source.keys, [&]<class T>(T) {
     arguments.grid = strips_of<T>(model.shape[rows.present() ? 1 : 2], static_cast<int>(model.shape[3]));
-    launch(move_kernel<T>, {blocks_of(arguments.grid, sequences.count), kThreads}, arguments, stream);
+    launch(move_kernel<T>, {arguments.grid.blocks(sequences.count), kThreads}, arguments, stream);
   });
 }
 
-void step(const DecodeParams& params, void* stream) {
+void step(const DecodeParams& params, int most_tokens, void* stream) {
   const DeviceGuard guard(params.output.device.index);
   const SlotOptions& options = params.options;
   StepArguments arguments{
+      .most_tokens = most_tokens,
       .requests = {params.sequences, options},
       .source = States::of(params.source),
       .destination = States::of(options.drafts > 0 ? options.stop_states : params.destination, options.draft_stride),
@@ -115,23 +73,28 @@ void step(const DecodeParams& params, void* stream) {
   const Problem& problem = arguments.problem;
   const int multiprocessors = device_properties(params.output.device.index).multiprocessors;
   const auto run = [&]<class T>(T) {
+    const int resident = kStepBlocks<T> * multiprocessors;
     arguments.grid = strips_of<T>(problem.value_heads, problem.value_dim, problem.group);
-    arguments.early_blocks = std::getenv("TUNE_NOPRE") ? 0 : kStepBlocks<T> * multiprocessors;
-    arguments.trigger = !std::getenv("TUNE_NOTRIG");
-    const Grid grid{.blocks = blocks_of(arguments.grid, params.sequences.count_with_tail()),
+    // A second round shares the first one's tokens, and so shortens the time in which a block moves nothing.
+    int rounds = problem.value_dim > kStripValues<T> && arguments.grid.blocks(params.sequences.count) > resident
+                     ? kMostRounds
+                     : 1;
+    if (const char* tune = std::getenv("TUNE_ROUNDS")) rounds = std::atoi(tune);  // TUNE
+    arguments.grid = strips_of<T>(problem.value_heads, problem.value_dim, problem.group, rounds);
+    arguments.early_blocks = most_tokens == INT32_MAX ? resident : 0;
+    const Grid grid{.blocks = arguments.grid.blocks(params.sequences.count_with_tail()),
                     .threads = kThreads,
                     .shared_bytes = StepMemory<T>::bytes(options.draft_parents.present()),
-                    .overlaps = !std::getenv("TUNE_NOPDL")};
+                    .overlaps = true};
     launch(step_kernel<T>, grid, arguments, stream);
   };
   const bool stateless = arguments.source.data == nullptr && arguments.destination.data == nullptr;
   const Vectors vectors = stateless ? Vectors::keys : common_vectors(arguments.source, arguments.destination);
   // Few sequences wait for one thread's instructions, and many for memory.
   using Narrow = Tiling<kThreads, 1, Vectors::keys>;
-  int columns = blocks_of(strips_of<Narrow>(problem.value_heads, problem.value_dim), params.sequences.count) <= 4 * multiprocessors ? 1 : 4;
-  if (const char* tune = std::getenv("TUNE_STEP")) columns = std::atoi(tune);  // TUNE
-  if (vectors == Vectors::keys && problem.key_dim <= kThreads && columns == 1) return run(Narrow{});
-  if (vectors == Vectors::keys && problem.key_dim <= kThreads && columns == 2) return run(Tiling<kThreads, 2, Vectors::keys>{});
+  const bool few =
+      strips_of<Narrow>(problem.value_heads, problem.value_dim).blocks(params.sequences.count) <= 4 * multiprocessors;
+  if (few && vectors == Vectors::keys && problem.key_dim <= kThreads) return run(Narrow{});
   with_tiling(vectors, problem.key_dim, run);
 }
 
@@ -142,7 +105,7 @@ class Kernels final : public DecodeKernels {
   }
 
   void run(const DecodeParams& params, const Execution& execution) const override {
-    step(params, execution.stream);
+    step(params, INT32_MAX, execution.stream);
   }
 
   void run(const GatherParams& params, const Execution& execution) const override {
@@ -152,30 +115,14 @@ class Kernels final : public DecodeKernels {
   void run(const ScatterParams& params, const Execution& execution) const override {
     move(params.sequences, params.pool, params.rows, params.output, true, execution.stream);
   }
-
-  void run(const CutParams& params, const Execution& execution) const override {
-    const DeviceGuard guard(params.boundaries.device.index);
-    launch(cut_kernel, {(params.boundaries.shape[0] + kThreads - 1) / kThreads, kThreads, 0}, params, execution.stream);
-  }
-
-  void run(const FoldParams& params, const Execution& execution) const override {
-    const DeviceGuard guard(params.pool.device.index);
-    const FoldArguments arguments{.sequences = params.sequences,
-                                  .first_states = state_tensor(params.first_states),
-                                  .transitions = state_tensor(params.transitions),
-                                  .states = state_tensor(params.states),
-                                  .pool = state_tensor(params.pool),
-                                  .heads = static_cast<int>(params.pool.shape[1]),
-                                  .strips = static_cast<int>((params.pool.shape[3] + kBlock - 1) / kBlock)};
-    launch(fold_kernel,
-           {params.sequences.count * arguments.heads * arguments.strips, affine_threads(arguments.pool.rows),
-            sizeof(AffineMemory)},
-           arguments, execution.stream);
-  }
 };
 
 }  // namespace
 }  // namespace decode
+
+void decode_short_sequences(const DecodeParams& params, int most_tokens, void* stream) {
+  decode::step(params, most_tokens, stream);
+}
 
 const DecodeKernels& decode_kernels() {
   static const decode::Kernels kernels;

@@ -1,8 +1,6 @@
-// A decoding step from the convolution to the gated norm. A block takes one value head of one sequence, so its norm stays
-// within it. The value heads of a key head all read that head's columns of the convolution's pool. They are a cluster,
-// whose last block overwrites those once all have read them.
-#include <cstdlib>
-
+// A decoding step from the convolution to the gated norm. A block takes one value head of one sequence, so its norm
+// stays within it. The value heads of a key head all read that head's columns of the convolution's pool. They are a
+// cluster, whose last block overwrites those once all have read them.
 #include "cuda/backend.h"
 #include "cuda/delta_rule/decode/kernels.h"
 #include "cuda/delta_rule/decode/token.cuh"
@@ -24,7 +22,6 @@ struct MixerArguments {
   Divisor heads;
   Divisor group;
   int early_blocks;
-  int trigger;  // TUNE
   int most_tokens;
   int columns;  ///< Of the convolution's pool.
   bool rolls;
@@ -66,7 +63,7 @@ class MixerBlock {
     StateTile<T> state(thread_index() / kWarp * T::kWarpValues);
     if (block_index() < arguments_.early_blocks) state.prefetch(pool, pool.head(requests[index_].first_slot, head_));
     wait_for_previous_kernel();
-    if (arguments_.trigger) allow_next_kernel();
+    allow_next_kernel();
     request_ = convolved_ = requests[index_];
     if (arguments_.rolls) requests.start_from(convolved_, requests.slot_in(request_, 0), true);
     if (request_.padding) zero_outputs();
@@ -94,7 +91,9 @@ class MixerBlock {
 
  private:
   static DELTARELAY_DEVICE MixerMemory& memory() { return shared_memory<MixerMemory>(); }
-  [[nodiscard]] DELTARELAY_DEVICE int token_from(int first_warp) const { return (warp_ - first_warp) & (kMixerWarps - 1); }
+  [[nodiscard]] DELTARELAY_DEVICE int token_from(int first_warp) const {
+    return (warp_ - first_warp) & (kMixerWarps - 1);
+  }
 
   /// This lane's first, of the convolution's.
   [[nodiscard]] DELTARELAY_DEVICE int channel_of(int part) const {
@@ -136,7 +135,8 @@ class MixerBlock {
       for (int tap = 0; tap < kWidth; ++tap) {
         float input[kSide];
         taps[tap].widen(type, input);
-        if (token == 0 || tap == kWidth - 1) write_shared(memory().inputs[part][token + tap + 1] + lane_channel(), input);
+        if (token == 0 || tap == kWidth - 1)
+          write_shared(memory().inputs[part][token + tap + 1] + lane_channel(), input);
         DELTARELAY_UNROLL
         for (int i = 0; i < kSide; ++i) y[0][i] = fmaf(w[i * kWidth + tap], input[i], y[0][i]);
       }
@@ -246,7 +246,8 @@ class MixerBlock {
 };
 
 template <class T>
-__global__ void __launch_bounds__(kMixerWarps * kWarp, 2) mixer_kernel(const __grid_constant__ MixerArguments arguments) {
+__global__ void __launch_bounds__(kMixerWarps* kWarp, 2)
+    mixer_kernel(const __grid_constant__ MixerArguments arguments) {
   MixerBlock<T>(arguments).run();
 }
 
@@ -282,8 +283,8 @@ class StepKernels final : public MixerKernels {
     const Problem problem = device_problem(recurrence.problem);
     const MixerArguments arguments{.heads = Divisor(problem.value_heads),
                                    .group = Divisor(problem.group),
-                                   .early_blocks = std::getenv("TUNE_NOPRE") ? 0 : 2 * device_properties(device).multiprocessors,
-                                   .trigger = !std::getenv("TUNE_NOTRIG"),
+                                   .early_blocks = 2 * device_properties(device).multiprocessors,
+
                                    .most_tokens = static_cast<int>(params.most_tokens),
                                    .columns = static_cast<int>(update.pool.shape[2]),
                                    .rolls = update.options.window_accepted.present(),
@@ -303,7 +304,7 @@ class StepKernels final : public MixerKernels {
     const Grid grid{.blocks = recurrence.sequences.count_with_tail() * problem.value_heads,
                     .threads = kMixerWarps * kWarp,
                     .shared_bytes = sizeof(MixerMemory),
-                    .overlaps = !std::getenv("TUNE_NOPDL"),
+                    .overlaps = true,
                     .cluster = problem.group};
     launch(kernel_for(arguments.pool), grid, arguments, execution.stream);
   }

@@ -8,16 +8,26 @@ namespace deltarelay::cuda::decode {
 
 inline constexpr int kThreads = 128;
 inline constexpr int kBatchTokens = kThreads / kWarp;
+inline constexpr int kMostRounds = 2;
 
 template <class T>
-inline constexpr int kStripValues = kThreads / kWarp * T::kWarpValues;
+inline constexpr int kStripValues = kThreads / kWarp* T::kWarpValues;
 
-/// There is a block for each strip of each head of each sequence.
+/// There is a block for each `rounds` strips of each head of each sequence. It takes them one after another.
 struct Strips {
   Divisor strips;
   Divisor heads;
   Divisor group;
+  int rounds = 1;
+
+  [[nodiscard]] int64_t blocks(int64_t sequences) const { return sequences * heads.value() * strips.value(); }
 };
+
+template <class T>
+Strips strips_of(int64_t heads, int values, int group = 1, int rounds = 1) {
+  const int each = rounds * kStripValues<T>;
+  return {Divisor((values + each - 1) / each), Divisor(heads), Divisor(group), rounds};
+}
 
 /// What one block works on.
 template <class T>
@@ -25,6 +35,7 @@ struct Place {
   int index;
   int head;
   int key_head;
+  int values;
   int first_value;
 
   DELTARELAY_DEVICE explicit Place(const Strips& grid) {
@@ -32,19 +43,23 @@ struct Place {
     index = grid.heads.quotient(chain);
     head = chain - index * grid.heads.value();
     key_head = grid.group.quotient(head);
-    first_value = (block_index() - chain * grid.strips.value()) * kStripValues<T>;
+    values = grid.rounds * kStripValues<T>;
+    first_value = (block_index() - chain * grid.strips.value()) * values;
   }
 
-  /// Within the strip.
-  static DELTARELAY_DEVICE int warp_value() { return thread_index() / kWarp * T::kWarpValues; }
-  [[nodiscard]] DELTARELAY_DEVICE StateTile<T> tile() const { return StateTile<T>(first_value + warp_value()); }
+  /// Among the block's values, in the round that `skipped` of them come before.
+  static DELTARELAY_DEVICE int warp_value(int skipped = 0) { return skipped + thread_index() / kWarp * T::kWarpValues; }
+  [[nodiscard]] DELTARELAY_DEVICE StateTile<T> tile(int skipped = 0) const {
+    return StateTile<T>(first_value + warp_value(skipped));
+  }
 
   DELTARELAY_DEVICE void zero_outputs(const TokenTensor& output, const Request& request) const {
-    const int value = first_value + thread_index() % kStripValues<T>;
+    const int value = first_value + (thread_index() & (values - 1));
     if (value >= output.width) return;
     DELTARELAY_NO_UNROLL
-    for (int token = thread_index() / kStripValues<T>; token < request.length; token += kThreads / kStripValues<T>) {
-      store_float(output.data, output.dtype, offset_of(output, request, token, head) + value * output.channel_stride, 0);
+    for (int token = thread_index() / values; token < request.length; token += kThreads / values) {
+      store_float(output.data, output.dtype, offset_of(output, request, token, head) + value * output.channel_stride,
+                  0);
     }
   }
 };
@@ -52,7 +67,7 @@ struct Place {
 struct StepArguments {
   Strips grid;
   int early_blocks = 0;  ///< Those that may start while the kernel before still runs.
-  int trigger = 1;  // TUNE
+  int most_tokens = 0;   ///< Longer sequences are left alone.
   RequestTable requests;
   States source;
   States destination;
@@ -63,15 +78,15 @@ struct StepArguments {
 
 template <class T>
 struct StepMemory {
-  using Rows = TokenRows<T::kKeys, kStripValues<T>>;
+  using Rows = TokenRows<T::kKeys, kMostRounds * kStripValues<T>>;
   Rows tokens[kBatchTokens];
   alignas(16) float root[StateTile<T>::kVectorCount][kThreads][kSide];  ///< Only for trees: the state after token 0.
 
   static std::size_t bytes(bool tree) { return tree ? sizeof(StepMemory) : sizeof tokens; }
 };
 
-/// The order in which a sequence's tokens pass through the state. Where a token does not follow the one before, the walk
-/// goes back to the root's state and repeats the ancestors, so a tree needs no state but that, and rounds none.
+/// The order in which a sequence's tokens pass through the state. Where a token does not follow the one before, the
+/// walk goes back to the root's state and repeats the ancestors, so a tree needs no state but that, and rounds none.
 class Walk {
  public:
   // A visit is a token, with these bits above it.
@@ -134,8 +149,9 @@ DELTARELAY_DEVICE void share_batch(const Problem& problem, const TokenTensor& dt
   }
   with_part(3, [&](auto& rows, int visit) {
     const int token = Walk::token_of(visit);
-    if (lane_channel() < kStripValues<T>) {
-      values.request(problem.v, offset_of(problem.v, request, token, place.head), opaque(place.first_value) + lane_channel());
+    if (lane_channel() < place.values) {
+      values.request(problem.v, offset_of(problem.v, request, token, place.head),
+                     opaque(place.first_value) + lane_channel());
     }
     beta = load_bits(problem.beta.data, problem.beta.dtype, offset_of(problem.beta, request, token, place.head));
     char* const head = destination(visit);
@@ -155,45 +171,47 @@ DELTARELAY_DEVICE void share_batch(const Problem& problem, const TokenTensor& dt
   with_part(3, [&](auto& rows, int) {
     float x[kSide];
     values.widen(problem.v.dtype, x);
-    if (lane_channel() < kStripValues<T>) write_shared(rows.v + lane_channel(), x);
+    if (lane_channel() < place.values) write_shared(rows.v + lane_channel(), x);
     if (lane_index() == 0) rows.beta = activate_beta(problem, widen_bits(beta, problem.beta.dtype));
   });
   __syncthreads();
 }
 
 template <class T>
-inline constexpr int kStepBlocks = T::kColumns < kSide ? (T::kKeys == kThreads ? 7 - T::kColumns : 4) : T::kKeys == kThreads ? 4 : 3;
+inline constexpr int kStepBlocks = T::kColumns < kSide    ? (T::kKeys == kThreads ? 6 : 4)
+                                   : T::kKeys == kThreads ? 4
+                                                          : 3;
 
+/// One round of a block. Where one batch holds all the tokens, the later rounds find it in shared memory.
 template <class T>
-__global__ void __launch_bounds__(kThreads, kStepBlocks<T>) step_kernel(const __grid_constant__ StepArguments arguments) {
+DELTARELAY_DEVICE void run_round(const StepArguments& arguments, const Place<T>& place, const Request& request,
+                                 int skipped) {
   const RequestTable& requests = arguments.requests;
   const TokenTensor& output = arguments.output;
-  const Place<T> place(arguments.grid);
-  StateTile<T> state = place.tile();
   auto& memory = shared_memory<StepMemory<T>>();
-  if (block_index() < arguments.early_blocks) {
-    state.prefetch(arguments.source, arguments.source.head(requests[place.index].first_slot, place.head));
-  }
-  wait_for_previous_kernel();
-  if (arguments.trigger) allow_next_kernel();
-  const Request request = requests[place.index];
-  if (request.padding) return place.zero_outputs(output, request);
-  state.request(arguments.source, arguments.source.head(request.first_slot, place.head));
-  const int value = place.first_value + place.warp_value() + state.output_column();
+  StateTile<T> state = place.tile(skipped);
+  char* const source = arguments.source.head(request.first_slot, opaque(place.head));
+  state.request(arguments.source, source);
+  if (skipped + kStripValues<T> < place.values)
+    place.tile(skipped + kStripValues<T>).prefetch(arguments.source, source);
+  const int value = place.first_value + place.warp_value(skipped) + state.output_column();
   const int64_t first_output = offset_of(output, request, 0, place.head) + times(value, output.channel_stride);
 
   Walk walk;
   DELTARELAY_NO_UNROLL
-  for (bool first = true;; first = false) {
+  for (bool first = true; first || !walk.done(request); first = false) {
     int lane_visit = 0;
     const int count = walk.next_batch(requests, request, lane_visit);
-    share_batch(arguments.problem, arguments.dt_bias, place, request, count, lane_visit, [&](int visit) {
-      const int token = Walk::token_of(visit);
-      return arguments.destination.head(requests.row_after(request, token), opaque(place.head), token);
-    });
+    if (skipped == 0 || !first || !walk.done(request)) {
+      if (skipped > 0 || !first) __syncthreads();
+      share_batch(arguments.problem, arguments.dt_bias, place, request, count, lane_visit, [&](int visit) {
+        const int token = Walk::token_of(visit);
+        return arguments.destination.head(requests.row_after(request, token), opaque(place.head), token);
+      });
+    }
     if (first) state.widen(arguments.source.dtype);
     if (count == 0) [[unlikely]]
-      return state.store(arguments.destination, arguments.destination.head(request.last_slot, place.head));
+      return state.store(arguments.destination, arguments.destination.head(request.last_slot, opaque(place.head)));
     DELTARELAY_NO_UNROLL
     for (int i = 0; i < count; ++i) {
       const auto& rows = memory.tokens[i];
@@ -203,7 +221,7 @@ __global__ void __launch_bounds__(kThreads, kStepBlocks<T>) step_kernel(const __
         if (Walk::token_of(visit) == 1 && (visit & Walk::kRepeated) == 0) state.keep(root, kThreads * kSide);
         if ((visit & Walk::kFromRoot) != 0) state.restore(root, kThreads * kSide);
       }
-      state.advance(rows.k, rows.shrinkage, rows.v + place.warp_value(), rows.beta);
+      state.advance(rows.k, rows.shrinkage, rows.v + place.warp_value(skipped), rows.beta);
       if ((visit & Walk::kRepeated) != 0) continue;
       if (rows.destination != nullptr) state.store(arguments.destination, rows.destination);
       const float o = state.read(rows.q);
@@ -211,9 +229,25 @@ __global__ void __launch_bounds__(kThreads, kStepBlocks<T>) step_kernel(const __
         store_float(output.data, output.dtype, first_output + times(Walk::token_of(visit), output.token_stride), o);
       }
     }
-    if (walk.done(request)) return;
-    __syncthreads();
   }
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads, kStepBlocks<T>)
+    step_kernel(const __grid_constant__ StepArguments arguments) {
+  const Place<T> place(arguments.grid);
+  if (block_index() < arguments.early_blocks) {
+    place.tile().prefetch(arguments.source,
+                          arguments.source.head(arguments.requests[place.index].first_slot, place.head));
+  }
+  wait_for_previous_kernel();
+  allow_next_kernel();
+  const Request request = arguments.requests[place.index];
+  if (request.padding) return place.zero_outputs(arguments.output, request);
+  if (request.length > arguments.most_tokens) return;
+  DELTARELAY_NO_UNROLL
+  for (int skipped = 0; skipped < place.values; skipped += kStripValues<T>)
+    run_round(arguments, place, request, skipped);
 }
 
 }  // namespace deltarelay::cuda::decode

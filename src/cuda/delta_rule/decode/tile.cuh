@@ -93,7 +93,7 @@ class StateTile {
     with_size(states.dtype, [&](auto type) {
       visit(states, head, type, [&](int vector, const char* place, int count) {
         Bits<kSide> bits;
-        if constexpr (T::kVectors != Vectors::none) bits.template load<Space::streamed>(place, type, 0);
+        if constexpr (T::kVectors != Vectors::none) bits.load(place, type, 0);
         DELTARELAY_UNROLL
         for (int e = 0; e < kSide; ++e) {
           if (e < kScalars && e < count) bits.words[e] = load_bits(place + e * states.key_stride, type, 0);
@@ -119,15 +119,14 @@ class StateTile {
 
   /// Into the L2 cache.
   DELTARELAY_DEVICE void prefetch(const States& states, char* head) const {
-    with_size(states.dtype, [&](auto type) {
-      visit(states, head, type, [](int, const char* place, int) { prefetch_line(place); });
-    });
+    with_size(states.dtype,
+              [&](auto type) { visit(states, head, type, [](int, const char* place, int) { prefetch_line(place); }); });
   }
 
   DELTARELAY_DEVICE void store(const States& states, char* head) const {
     with_dtype(states.dtype, [&](auto type) {
       visit(states, head, type, [&](int vector, char* place, int count) {
-        if constexpr (T::kVectors != Vectors::none) store_floats<Space::streamed>(place, type, 0, at_[vector]);
+        if constexpr (T::kVectors != Vectors::none) store_floats(place, type, 0, at_[vector]);
         DELTARELAY_UNROLL
         for (int e = 0; e < kScalars; ++e) {
           if (e < count) store_float(place + e * states.key_stride, type, 0, at_[vector][e]);
@@ -175,7 +174,8 @@ class StateTile {
     for (int run = 0; run < kRuns; ++run) {
       float q[kSide];
       read_shared(queries + first_key(run), q);
-      for_each(run, [&](float& x, int key, int column) { sums[column][run % 2] = fmaf(x, q[key], sums[column][run % 2]); });
+      for_each(run,
+               [&](float& x, int key, int column) { sums[column][run % 2] = fmaf(x, q[key], sums[column][run % 2]); });
     }
     float own[T::kColumns];
     DELTARELAY_UNROLL

@@ -106,8 +106,8 @@ class Decays {
     const Gate gate(problem, opaque(head));
     float one[1] = {};
     if (!problem.decay_per_channel) {
-      one[0] = widen_bits(g_[0].words[0], problem.g.dtype) +
-               gate.bias(widen_bits(bias_[0].words[0], problem.dt_bias.dtype));
+      one[0] =
+          widen_bits(g_[0].words[0], problem.g.dtype) + gate.bias(widen_bits(bias_[0].words[0], problem.dt_bias.dtype));
       to_shrinkage(gate, one);
     }
     DELTARELAY_UNROLL

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/delta_rule/arguments.h"
+#include "cuda/delta_rule/prefill/plan.h"
 
 namespace deltarelay::cuda::general {
 
@@ -41,6 +42,7 @@ struct ScanArguments {
   /// Transposed states between chunks, or their gradients: [T / 64, HV, value tiles, key tiles, 64, 64], or null.
   void* checkpoints = nullptr;
   const Peaks* peaks = nullptr;
+  PoolPlan pool;  ///< In a prefill, instead of the boundaries.
 };
 
 struct GradientArguments {

@@ -4,6 +4,7 @@
 #include "cuda/backend.h"
 #include "cuda/delta_rule/families.h"
 #include "cuda/delta_rule/general/kernels.h"
+#include "cuda/delta_rule/prefill/pass.h"
 
 namespace deltarelay::cuda::general {
 namespace {
@@ -127,6 +128,13 @@ struct Family {
       pass.scan.solved = saved.solved;
     }
     return pass;
+  }
+
+  static PrefillPass<ForwardPass> plan(const PrefillParams& params, Arena& arena) {
+    ForwardPass forward = plan(DeltaRuleForwardParams{.problem = params.problem, .output = params.output}, arena);
+    const PoolPass pool(params, forward.scan.problem.schedule, forward.fold, arena);
+    forward.scan.pool = forward.peaks.pool = pool.plan();
+    return {forward, pool};
   }
 
   static BackwardPass plan(const DeltaRuleBackwardParams& params, Arena& arena) {

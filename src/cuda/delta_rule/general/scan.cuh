@@ -7,6 +7,7 @@
 #include "cuda/delta_rule/general/kernels.h"
 #include "cuda/delta_rule/general/tile_stream.cuh"
 #include "cuda/delta_rule/inversion.cuh"
+#include "cuda/delta_rule/prefill/states.cuh"
 #include "cuda/delta_rule/states.cuh"
 #include "cuda/device/dispatch.cuh"
 
@@ -150,7 +151,8 @@ DELTARELAY_DEVICE void run_scan(const ScanArguments& arguments) {
 
   for (int index = 0; index < (arguments.summarize ? summary_pieces.count() : range.documents()); ++index) {
     const Piece piece = arguments.summarize ? summary_pieces[index] : range.piece(index, kFlow);
-    if (!piece.present) continue;
+    const bool pooled = kFlow == Flow::forward && arguments.pool.sequences != nullptr;
+    if (!piece.present || (pooled && arguments.pool.skips(piece.document))) continue;
     TileStream stream(
         memory.ring, Scan::panels(task), piece.chunks(), kFlow, [&](int i) { return Scan::panel(task, piece, i); },
         [&](int step) {
@@ -160,20 +162,31 @@ DELTARELAY_DEVICE void run_scan(const ScanArguments& arguments) {
         });
     WarpRows<kKeyTiles> state;
     WarpRows<1> offset = {};
+    const auto in_pool = [&] {
+      return PooledRows<WarpRows<kKeyTiles>>(arguments.pool, problem, task.head, task.first_row(), task.gain);
+    };
     if (arguments.summarize) {
       state.set_identity(task.first_row(), problem.key_dim, kTransitionScale);
     } else {
       const Gains gains = gains_of<E>(arguments.peaks, problem, piece.document, task.head);
       task.gain = kFlow == Flow::forward ? gains.values : gains.gradients;
-      state.load(inflow_of(arguments.boundaries, piece, kFlow, task.range, task.head).transposed(), task.first_row(), 0,
-                 task.gain);
+      if (pooled) {
+        in_pool().load(state, piece, task.range);
+      } else {
+        state.load(inflow_of(arguments.boundaries, piece, kFlow, task.range, task.head).transposed(), task.first_row(),
+                   0, task.gain);
+      }
     }
     bool faded = false;
-    for (int step = 0; step < piece.chunks() && !faded; ++step) {
-      Scan::step(task, piece, piece.chunk(step, kFlow), stream, memory.scalars[step % memory.kScalarSlots],
-                 memory.staging, state, offset.strips[0]);
-      faded = arguments.summarize &&
-              sync_barrier_all(0, kWarpgroup, has_faded(arguments.summaries, state.squared_norm(), problem.key_dim));
+    for (int step = 0; step < piece.chunks() && !faded;) {
+      for (bool stops = false; step < piece.chunks() && !faded && !stops; ++step) {
+        Scan::step(task, piece, piece.chunk(step, kFlow), stream, memory.scalars[step % memory.kScalarSlots],
+                   memory.staging, state, offset.strips[0]);
+        faded = arguments.summarize &&
+                sync_barrier_all(0, kWarpgroup, has_faded(arguments.summaries, state.squared_norm(), problem.key_dim));
+        stops = pooled && arguments.pool.stops_after(piece.slot + step);
+      }
+      if (pooled) in_pool().store(state, piece.document, piece.chunk(step - 1));
     }
     Matrix destination = outflow_of(arguments.boundaries, piece, kFlow, task.head).transposed();
     if (arguments.summarize) {

@@ -1,6 +1,7 @@
 // The forward pass.
 #include "cuda/delta_rule/hopper/forward_step.cuh"
 #include "cuda/delta_rule/hopper/scan.cuh"
+#include "cuda/delta_rule/prefill/states.cuh"
 
 namespace deltarelay::cuda::hopper {
 namespace {
@@ -71,11 +72,41 @@ struct OutputConsumer {
   }
 };
 
+/// A prefill's chains do not yield. They pause for each checkpoint, and keep their state.
+template <class Config>
+struct PoolConsumer : OutputConsumer<Config> {
+  using Base = OutputConsumer<Config>;
+
+  DELTARELAY_DEVICE static void run(Turn<Config> turn) {
+    wait_for_previous_kernel();
+    if (turn.role.group >= turn.pane().value_tiles(turn.problem)) return Base::stand_by(turn);
+    while (turn.exists()) {
+      const float gain =
+          gains_of<typename Config::E>(turn.arguments.peaks, turn.problem, turn.ticket().step.document, turn.head())
+              .values;
+      const auto in_pool = [&] {
+        return PooledRows<State>(turn.arguments.pool, turn.problem, turn.head(), turn.pane().column + turn.first_row(),
+                                 gain);
+      };
+      State state;
+      in_pool().load(state, turn.ticket().step.piece(), turn.range_index());
+      for (bool continues = true; continues; ++turn.number) {
+        while (!Base::step(turn, state, gain)) ++turn.number;
+        const PieceStep last = turn.ticket().step;
+        continues = last.parks;
+        in_pool().store(state, last.document, last.chunk);
+      }
+    }
+  }
+};
+
 }  // namespace
 
 void scan_outputs(const ScanArguments& arguments, void* stream) {
   if (arguments.norm.gate.tensor.heads > 0)
     return launch_scan<ScanKind::normed_outputs, OutputConsumer>(arguments, stream);
+  if (arguments.pool.sequences != nullptr)
+    return launch_scan<ScanKind::pooled_outputs, PoolConsumer>(arguments, stream);
   launch_scan<ScanKind::outputs, OutputConsumer>(arguments, stream);
 }
 

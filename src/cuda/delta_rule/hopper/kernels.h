@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/delta_rule/arguments.h"
+#include "cuda/delta_rule/prefill/plan.h"
 #include "cuda/runtime.h"
 
 namespace deltarelay::cuda::hopper {
@@ -75,6 +76,7 @@ struct alignas(16) GateCarry {
 enum class ScanKind : std::uint8_t {
   outputs,
   normed_outputs,  ///< GDN's, through the gated norm.
+  pooled_outputs,  ///< A prefill's, whose states a `PoolPlan` names.
   state_summary,
   gradient_summary,
   saved_gradient_summary,  ///< With N, P and the tokens' scalars as the forward saved them.
@@ -102,6 +104,7 @@ struct ScanArguments {
   Preemption preemption;
   NormArguments norm;
   bool follows_fold = false;
+  PoolPlan pool;
 };
 
 struct BackwardArguments {

@@ -8,6 +8,7 @@
 #include "cuda/backend.h"
 #include "cuda/delta_rule/families.h"
 #include "cuda/delta_rule/hopper/kernels.h"
+#include "cuda/delta_rule/prefill/pass.h"
 
 namespace deltarelay::cuda::hopper {
 namespace {
@@ -211,12 +212,14 @@ struct ForwardPass : ScanPass {
   using ScanPass::ScanPass;
   TokenTensor output;
   NormArguments norm;
+  PoolPlan pool;
 
   void run(void* stream) const {
     ScanArguments scan = start(stream);
     scan.output = {map_of(output, problem), output};
     scan.preemption = preemption;
     scan.norm = norm;
+    scan.pool = pool;
     scan.norm.gate.map = map_of(norm.gate.tensor, problem);
     scan.follows_fold = !folded && problem.schedule.cuts_documents();
     scan_outputs(scan, stream);
@@ -314,6 +317,16 @@ struct Family {
     Arena saved_arena(params.save_for_backward ? params.saved : Buffer{});
     pass.saved = take_saved(params.problem, saved_arena);
     return pass;
+  }
+
+  static PrefillPass<ForwardPass> plan(const PrefillParams& params, Arena& arena) {
+    ForwardPass forward(params.problem, {}, arena);
+    forward.fold = plan_scan(forward.problem, params.problem, Flow::forward, {}, {}, arena, {}, forward.parts);
+    forward.peaks = plan_peaks(forward.problem, params.problem.k.dtype, {}, arena);
+    forward.output = token_tensor(forward.repacker.output(params.output));
+    const PoolPass pool(params, forward.problem.schedule, forward.fold, arena);
+    forward.pool = forward.peaks.pool = pool.plan();
+    return {forward, pool};
   }
 
   static BackwardPass plan(DeltaRuleBackwardParams params, Arena& arena) {

@@ -13,7 +13,8 @@ struct ScanConfig {
   using E = Element;
   static constexpr bool kPerChannel = kChannels;
   static constexpr bool kNorms = kScanKind == ScanKind::normed_outputs;
-  static constexpr bool kSummary = kScanKind != ScanKind::outputs && !kNorms;
+  static constexpr bool kPooled = kScanKind == ScanKind::pooled_outputs;
+  static constexpr bool kSummary = kScanKind != ScanKind::outputs && !kNorms && !kPooled;
   static constexpr bool kQueries = kScanKind != ScanKind::state_summary;
   static constexpr bool kLoadsTriangles = kScanKind == ScanKind::saved_gradient_summary;
 

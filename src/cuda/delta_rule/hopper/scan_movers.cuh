@@ -106,6 +106,7 @@ DELTARELAY_DEVICE void issue_tickets(const ScanContext<Config>& context) {
   bool yields = false;
   for (int index = 0; index < pieces.count() && !yields; ++index) {
     Piece piece = pieces[index];
+    if (Config::kPooled && context.arguments.pool.skips(piece.document)) continue;
     done = piece.drop(done, Config::kFlow);
     if (Config::kSummary && !piece.present && !context.arguments.summaries.whole_documents &&
         lane_index() < kConsumers) {
@@ -119,8 +120,10 @@ DELTARELAY_DEVICE void issue_tickets(const ScanContext<Config>& context) {
       continue;
     }
     for (int step = 0; step < piece.chunks() && !yields; ++step) {
-      if constexpr (!Config::kSummary) yields = context.memory.stint.yields(context.arguments.preemption, turn + 1);
-      if (issue_ticket(context, piece, step, context.pane(), key_head, turn++, yields)) break;
+      if constexpr (!Config::kSummary && !Config::kPooled)
+        yields = context.memory.stint.yields(context.arguments.preemption, turn + 1);
+      const bool pauses = Config::kPooled ? context.arguments.pool.stops_after(piece.slot + step) : yields;
+      if (issue_ticket(context, piece, step, context.pane(), key_head, turn++, pauses)) break;
     }
   }
   for (const int end = turn + Config::kProducers; turn < end; ++turn) {

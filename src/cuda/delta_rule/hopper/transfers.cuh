@@ -139,7 +139,7 @@ struct PieceStep {
   bool piece_starts_document;
   bool piece_ends_document;
   bool last;   ///< In the order of the turns.
-  bool parks;  ///< Whether it is the last only for this block.
+  bool parks;  ///< Whether it is the last only for this block, or in a prefill before a checkpoint.
 
   PieceStep() = default;
   DELTARELAY_DEVICE PieceStep(const Piece& piece, int step, Flow flow)
