@@ -92,7 +92,7 @@ class MixerParts {
 
   /// `ask(call)`, whose errors name the mixer and its part instead of that op.
   template <class Call, class Ask>
-  [[nodiscard]] auto asked(const Call& call, Ask ask) const {
+  auto asked(const Call& call, Ask ask) const {
     const auto renamed = [&](std::string_view message) {
       return std::string(check_.op()) + ": the " + part_of(call.inputs) + "'s" +
              std::string(message.substr(message.find(':') + 1));

@@ -150,6 +150,19 @@ def test_checkpoints_at_any_offsets(device, kind, v_first, pool):
         check(replace(case, slots=where | checkpoints), "prefill")
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "pool", "sizes", "v_first"),
+    [("bf16", "bf16", (128, 128), True), ("fp16", "float32", (96, 192), False), ("float32", "fp16", (200, 24), True)],
+)
+def test_single_tokens_beside_a_prompt_that_is_cut(rule, dtype, pool, sizes, v_first):
+    case = make_case("cuda", rule, [1, 1, 1400, 0, 3, 70], pool, v_first=v_first, dtype=dtype, sizes=sizes, padding=2)
+    offsets = [[1, -1], [-1, -1], [128, 201], [0, 0], [-1, -1], [64, 70]]
+    indices = [[6, 0], [0, 0], [7, 8], [0, 0], [0, 0], [9, 10]]
+    slots = {"state_indices": [1, 0, 2, 2, 4, 5], "checkpoint_offsets": offsets, "checkpoint_indices": indices}
+    check(replace(case, slots=slots | {"padding_slot": 0}), "prefill")
+
+
 def prefill_in_parts(case, cuts, **slots):
     """The outputs of one sequence from the first cut to the last, and the pool."""
     pool, outputs = case.memory.clone(), []
