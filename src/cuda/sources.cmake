@@ -1,6 +1,7 @@
 # Shared with tests/cpp, which compiles the same sources for the host. The slowest of each list stand first.
 set(DELTARELAY_CUDA_HOST_SOURCES backend.cpp delta_rule/arguments.cpp delta_rule/passes.cpp delta_rule/general/passes.cpp)
 set(DELTARELAY_CUDA_GENERAL_SOURCES
+  delta_rule/general/scan_prefill.cu
   delta_rule/general/scan_forward.cu delta_rule/general/scan_backward.cu delta_rule/general/gradients.cu
   delta_rule/general/head_gradients.cu delta_rule/general/prepare.cu delta_rule/general/gather_shares.cu tensor_kernels.cu)
 set(DELTARELAY_CUDA_FOLD_SOURCES delta_rule/reductions.cu)

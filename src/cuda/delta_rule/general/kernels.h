@@ -65,6 +65,8 @@ struct GradientArguments {
 void prepare(const PrepareArguments& arguments, void* stream);
 /// Outputs and states, or with `summarize` the summaries of the gradient.
 void scan_forward(const ScanArguments& arguments, void* stream);
+/// Outputs, in place on `pool`.
+void scan_prefill(const ScanArguments& arguments, void* stream);
 /// dV and the states' gradients, or with `summarize` the summaries of the state.
 void scan_backward(const ScanArguments& arguments, void* stream);
 /// The gradients of g and beta, and the shares of those of q and k.

@@ -83,7 +83,7 @@ struct SummaryPass {
 struct ForwardPass : SummaryPass {
   void run(void* stream) const {
     SummaryPass::run(stream);
-    scan_forward(scan, stream);
+    (scan.pool.sequences == nullptr ? scan_forward : scan_prefill)(scan, stream);
   }
 };
 

@@ -135,7 +135,7 @@ DELTARELAY_DEVICE void for_each_key_tile(const ScanTask& task, Visitor visit) {
   }
 }
 
-/// Runs a `Scan` over this block's pieces. It has kFlow, and
+/// Runs a `Scan` over this block's pieces. It has kFlow, kPooled, and
 ///   panels(task)                the number of tiles in a chunk,
 ///   panel(task, piece, i)       where tile i of each comes from,
 ///   step(task, piece, chunk, stream, scalars, staging, state, offset)
@@ -145,14 +145,15 @@ DELTARELAY_DEVICE void run_scan(const ScanArguments& arguments) {
   const Problem& problem = arguments.problem;
   ScanTask task(arguments);
   auto& memory = shared_memory<ScanMemory<E>>();
-  const Range range(problem.schedule, task.range);
+  // A prefill's summaries run backward.
+  const Range range = Scan::kPooled || kFlow == Flow::backward ? Range::planned(problem.schedule, task.range)
+                                                               : Range(problem.schedule, task.range);
   const SummaryPieces summary_pieces{arguments.summaries, range};
   zero_padding(problem.schedule, arguments.output);
 
   for (int index = 0; index < (arguments.summarize ? summary_pieces.count() : range.documents()); ++index) {
     const Piece piece = arguments.summarize ? summary_pieces[index] : range.piece(index, kFlow);
-    const bool pooled = kFlow == Flow::forward && arguments.pool.sequences != nullptr;
-    if (!piece.present || (pooled && arguments.pool.skips(piece.document))) continue;
+    if (!piece.present || (Scan::kPooled && arguments.pool.skips(piece.document))) continue;
     TileStream stream(
         memory.ring, Scan::panels(task), piece.chunks(), kFlow, [&](int i) { return Scan::panel(task, piece, i); },
         [&](int step) {
@@ -163,14 +164,14 @@ DELTARELAY_DEVICE void run_scan(const ScanArguments& arguments) {
     WarpRows<kKeyTiles> state;
     WarpRows<1> offset = {};
     const auto in_pool = [&] {
-      return PooledRows<WarpRows<kKeyTiles>>(arguments.pool, problem, task.head, task.first_row(), task.gain);
+      return PooledRows<kKeyTiles>(arguments.pool, problem, task.head, task.first_row(), task.gain);
     };
     if (arguments.summarize) {
       state.set_identity(task.first_row(), problem.key_dim, kTransitionScale);
     } else {
       const Gains gains = gains_of<E>(arguments.peaks, problem, piece.document, task.head);
       task.gain = kFlow == Flow::forward ? gains.values : gains.gradients;
-      if (pooled) {
+      if constexpr (Scan::kPooled) {
         in_pool().load(state, piece, task.range);
       } else {
         state.load(inflow_of(arguments.boundaries, piece, kFlow, task.range, task.head).transposed(), task.first_row(),
@@ -178,16 +179,16 @@ DELTARELAY_DEVICE void run_scan(const ScanArguments& arguments) {
       }
     }
     bool faded = false;
-    for (int step = 0; step < piece.chunks() && !faded;) {
-      for (bool stops = false; step < piece.chunks() && !faded && !stops; ++step) {
-        Scan::step(task, piece, piece.chunk(step, kFlow), stream, memory.scalars[step % memory.kScalarSlots],
-                   memory.staging, state, offset.strips[0]);
-        faded = arguments.summarize &&
-                sync_barrier_all(0, kWarpgroup, has_faded(arguments.summaries, state.squared_norm(), problem.key_dim));
-        stops = pooled && arguments.pool.stops_after(piece.slot + step);
+    for (int step = 0; step < piece.chunks() && !faded; ++step) {
+      Scan::step(task, piece, piece.chunk(step, kFlow), stream, memory.scalars[step % memory.kScalarSlots],
+                 memory.staging, state, offset.strips[0]);
+      faded = arguments.summarize &&
+              sync_barrier_all(0, kWarpgroup, has_faded(arguments.summaries, state.squared_norm(), problem.key_dim));
+      if (Scan::kPooled && (step + 1 == piece.chunks() || arguments.pool.stops_after(piece.slot + step))) [[unlikely]] {
+        in_pool().store(state, piece.document, piece.chunk(step));
       }
-      if (pooled) in_pool().store(state, piece.document, piece.chunk(step - 1));
     }
+    if (Scan::kPooled) continue;
     Matrix destination = outflow_of(arguments.boundaries, piece, kFlow, task.head).transposed();
     if (arguments.summarize) {
       const SummaryPlace place = summary_place(arguments.summaries, problem, piece, task.range, task.head);

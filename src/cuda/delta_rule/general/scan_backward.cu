@@ -8,6 +8,7 @@ namespace {
 template <class E, int kKeyTiles>
 struct BackwardScan {
   static constexpr Flow kFlow = Flow::backward;
+  static constexpr bool kPooled = false;
 
   // A chunk's tiles: Ke for each key tile; then dO, P, N, and (Q+, K+) for each, or in a summary N, V, and K+ for each.
   DELTARELAY_DEVICE static int panels(const ScanTask& task) {

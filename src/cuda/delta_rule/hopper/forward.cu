@@ -85,8 +85,8 @@ struct PoolConsumer : OutputConsumer<Config> {
           gains_of<typename Config::E>(turn.arguments.peaks, turn.problem, turn.ticket().step.document, turn.head())
               .values;
       const auto in_pool = [&] {
-        return PooledRows<State>(turn.arguments.pool, turn.problem, turn.head(), turn.pane().column + turn.first_row(),
-                                 gain);
+        return PooledRows<2, true>(turn.arguments.pool, turn.problem, turn.head(),
+                                   turn.pane().column + turn.first_row(), gain);
       };
       State state;
       in_pool().load(state, turn.ticket().step.piece(), turn.range_index());

@@ -50,7 +50,8 @@ DELTARELAY_DEVICE void run_branch(const BranchArguments& arguments, const decode
 }
 
 template <class T>
-__global__ void __launch_bounds__(decode::kThreads, 3) branch_kernel(const __grid_constant__ BranchArguments arguments) {
+__global__ void __launch_bounds__(decode::kThreads, 3)
+    branch_kernel(const __grid_constant__ BranchArguments arguments) {
   const PoolPlan& plan = arguments.plan;
   const decode::Place<T> place(arguments.grid);
   wait_for_previous_kernel();

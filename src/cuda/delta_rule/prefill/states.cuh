@@ -8,9 +8,11 @@
 namespace deltarelay::cuda {
 
 /// A warp's 16 value columns of one head, from `value` on. In registers they are `gain` times too large.
-template <class Rows>
+template <int kTiles, bool kWhole = false>
 class PooledRows {
  public:
+  using Rows = WarpRows<kTiles, kWhole>;
+
   DELTARELAY_DEVICE PooledRows(const PoolPlan& plan, const Problem& problem, int head, int value, float gain)
       : plan_(plan), problem_(problem), head_(head), value_(value), gain_(gain) {}
 
@@ -57,6 +59,7 @@ class PooledRows {
   /// As `WarpRows::walk`, with the address of each element.
   template <class Visitor>
   DELTARELAY_DEVICE void walk(Rows& state, StateRow at, DType dtype, Visitor visitor) const {
+    if (kWhole && value_ >= problem_.value_dim) return;
     const TypedStates& states = plan_[at.tensor];
     const int value = opaque(value_ + block_row(0));
     const int keys = value < problem_.value_dim ? problem_.key_dim - block_column(0) : 0;
@@ -66,9 +69,10 @@ class PooledRows {
     char* place = static_cast<char*>(states.data) + block_column(0) * key_bytes + value * value_bytes +
                   (at.row * states.row_stride + head_ * states.head_stride) * float_bytes(dtype);
     state.visit([&](Block& block, int column) {
+      if (column >= problem_.key_dim) return;
       DELTARELAY_UNROLL
       for (int e = 0; e < 8; ++e) {
-        if (column + e / 4 * 8 + e % 2 < (row_half(e) == 0 ? keys : lower_keys)) {
+        if (kWhole || column + e / 4 * 8 + e % 2 < (row_half(e) == 0 ? keys : lower_keys)) {
           visitor(block[e], place + row_half(e) * 8 * value_bytes + e % 2 * key_bytes);
         }
         if (e % 4 == 3) place = opaque(place + 8 * key_bytes);
