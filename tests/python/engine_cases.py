@@ -49,7 +49,7 @@ def _ancestors(parents, token):
 def _stops(slots, index, length):
     """For each state that is stored on the way: the tokens before it, the argument that takes it, and where."""
     row = {name: value[index] for name, value in slots.items() if isinstance(value, list)}
-    paths = [_ancestors(row.get("draft_parents", range(-1, length)), token) for token in range(length)]
+    paths = (_ancestors(row.get("draft_parents", range(-1, length)), token) for token in range(length))
     if "draft_states" in slots:
         return [(path, "draft_states", (row.get("draft_indices", index), path[-1])) for path in paths]
     if isinstance(row["state_indices"], list):

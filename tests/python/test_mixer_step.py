@@ -129,8 +129,9 @@ def test_a_step_is_one_launch_in_a_graph(rule, name):
 
 
 @pytest.mark.gpu
-def test_the_bits_do_not_depend_on_the_batch(rule):
-    call = make_call("cuda", rule, "one token")
+@pytest.mark.parametrize(("pool", "v_first"), [("float32", True), ("bf16", True), ("bf16", False)])
+def test_the_bits_do_not_depend_on_the_batch(rule, pool, v_first):
+    call = make_call("cuda", rule, "one token", pool=pool, v_first=v_first)
     want, many = results(deltarelay.delta_mixer_step, call), {"state_indices": call["state_indices"].new_zeros(400)}
     many["state_indices"][:4] = call["state_indices"]
     many |= {key: torch.cat([call[key]] * 100) for key in ("qkv", "g", "beta", "gate", "has_initial_state")}

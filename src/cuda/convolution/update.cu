@@ -168,38 +168,40 @@ void launch_vectors(const ConvolutionUpdateParams& params, void* stream) {
   launch(update_vectors<kChannels, kPrefill>, grid, arguments, stream);
 }
 
-bool is_plain(const WindowArguments& arguments) {
-  const ConvolutionUpdateParams& params = arguments.params;
+bool is_plain(const ConvolutionUpdateParams& params) {
   const ConvolutionProblem& problem = params.problem;
   const DType dtype = problem.x.dtype;
   return !params.after_forward && !params.requests().has_drafts() && !params.residual.present() &&
-         arguments.pool_inner == InnerDimension::channels && dtype != DType::float32 && params.pool.dtype == dtype &&
-         problem.weight.dtype == dtype && (!problem.bias.present() || problem.bias.dtype == dtype);
+         dtype != DType::float32 && params.pool.dtype == dtype && problem.weight.dtype == dtype &&
+         (!problem.bias.present() || problem.bias.dtype == dtype);
 }
 
-template <int kChannels>
-void launch_plainly(const ConvolutionUpdateParams& params, void* stream) {
+template <int kChannels, class Slot = ChannelsInner<kChannels>>
+void launch_plainly(const ConvolutionUpdateParams& params, int multiprocessors, void* stream) {
   const ConvolutionProblem& problem = params.problem;
   const auto rows = [](const TensorView& view, int inner) -> PlainArguments::Rows {
     return {static_cast<uint16_t*>(view.data), view.strides[0], view.strides[inner]};
   };
   const PlainArguments arguments{
       .blocks = Divisor(update_blocks(params, kChannels)),
+      .early_blocks = std::getenv("TUNE_NOPRE") ? 0 : 2 * multiprocessors,
       .channels = static_cast<int>(problem.channels),
       .columns = static_cast<int>(params.pool.shape[2]),
       .rolls = params.options.window_accepted.present(),
       .silu = problem.silu,
-
       .requests = {params.sequences, params.options},
       .x = rows(problem.x, 1),
       .output = rows(params.output, 1),
       .pool = rows(params.pool, 2),
       .weight = static_cast<const uint16_t*>(problem.weight.data),
       .bias = problem.bias.present() ? static_cast<const uint16_t*>(problem.bias.data) : nullptr};
-  launch(
-      problem.x.dtype == DType::bfloat16 ? update_plainly<Bfloat16, kChannels> : update_plainly<Float16, kChannels>,
-      {.blocks = arguments.blocks.value() * params.sequences.count_with_tail(), .threads = kThreads, .overlaps = true},
-      arguments, stream);
+  launch(problem.x.dtype == DType::bfloat16 ? update_plainly<Bfloat16, kChannels, Slot>
+                                            : update_plainly<Float16, kChannels, Slot>,
+         {.blocks = arguments.blocks.value() * params.sequences.count_with_tail(),
+          .threads = kThreads,
+          .shared_bytes = Slot::shared_bytes(arguments.columns),
+          .overlaps = true},
+         arguments, stream);
 }
 
 }  // namespace
@@ -213,8 +215,15 @@ void update_slots(const ConvolutionUpdateParams& params, void* stream) {
   // Few sequences wait for one thread's instructions, and many for memory.
   const int multiprocessors = device_properties(params.problem.x.device.index).multiprocessors;
   const bool few = update_blocks(params, 2) * sequences.count <= multiprocessors;
-  if (is_plain(WindowArguments(params)))
-    return few ? launch_plainly<2>(params, stream) : launch_plainly<8>(params, stream);
+  const TensorView& pool = params.pool;
+  const InnerDimension inner = is_plain(params) ? WindowArguments(params).pool_inner : InnerDimension::neither;
+  if (inner == InnerDimension::channels) {
+    return few ? launch_plainly<2>(params, multiprocessors, stream)
+               : launch_plainly<8>(params, multiprocessors, stream);
+  }
+  if (inner == InnerDimension::columns && pool.strides[1] == pool.shape[2] && pool.shape[2] <= kMostDenseColumns) {
+    return launch_plainly<ColumnsInner::kChannels, ColumnsInner>(params, multiprocessors, stream);
+  }
   few ? launch_vectors<2, false>(params, stream) : launch_vectors<8, false>(params, stream);
 }
 

@@ -308,7 +308,7 @@ SlotCase drafting(Layout layout) {
 TEST(EmulatedSlots, NarrowPoolsAndThePaddingSlot) {
   for (const Layout layout : kLayouts) {
     for (const auto& [pool, multiprocessors] : {std::pair{DType::bfloat16, 1}, {DType::float16, 99}}) {
-      SlotCase test{.slots = {6, 0, 6, 2}, .keys = 40, .values = 20, .dtype = pool, .state_layout = layout};
+      SlotCase test{.slots = {6, 0, 6, 2}, .keys = 40, .values = 136, .dtype = pool, .state_layout = layout};
       test.pool = pool;
       test.padding_slot = 2;
       test.multiprocessors = multiprocessors;

@@ -63,7 +63,7 @@ class Layer:
         self.gate, self.out = random(2, tokens, VALUE_HEADS, SIZE, dtype=dtype)
         decays = (VALUE_HEADS, SIZE) if rule == "kda" else (VALUE_HEADS,)
         self.g, self.beta = random(tokens, *decays, dtype=dtype), random(tokens, VALUE_HEADS, dtype=dtype)
-        self.gates = {"A_log": random(VALUE_HEADS) - 2, "dt_bias": random(decays).flatten()}
+        self.gates: dict[str, Any] = {"A_log": random(VALUE_HEADS) - 2, "dt_bias": random(decays).flatten()}
         self.weight, self.norm_weight = random(sum(self.sizes), WIDTH, dtype=dtype), random(SIZE, dtype=dtype)
         self.states = random(slots, VALUE_HEADS, SIZE, SIZE, dtype=pool)
         self.windows = random(slots, WIDTH - 2 + columns, sum(self.sizes), dtype=dtype).mT
@@ -88,7 +88,7 @@ class Layer:
         return {"initial_state": self.states, "state_v_first": True, **inside, **self.gates}
 
     def convolution(self) -> None:
-        slots = self.slots() | {"state_indices": self.blocks[:, 0], "history_first": True}
+        slots: dict[str, Any] = self.slots() | {"state_indices": self.blocks[:, 0], "history_first": True}
         x, out = self.batch(self.qkv), self.batch(self.mixed)
         causal_conv1d_update(x, self.windows, weight=self.weight, activation="silu", out=out, **slots)
 
@@ -103,8 +103,12 @@ class Layer:
         gated_rms_norm(self.out, self.gate, self.norm_weight)
 
     def step(self) -> None:
+        qkv, g, beta, gate = map(self.batch, (self.qkv, self.g, self.beta, self.gate))
         delta_mixer_step(
-            *map(self.batch, (self.qkv, self.g, self.beta, self.gate)),
+            qkv,
+            g,
+            beta,
+            gate,
             conv_weight=self.weight,
             norm_weight=self.norm_weight,
             initial_state=self.states,
@@ -141,7 +145,7 @@ def _vllm_convolution(layer: Layer) -> Call:
 
 def _vllm_recurrence(layer: Layer) -> Call:
     """The copies that make q, k and v contiguous for its verification are not timed."""
-    common = {"initial_state": layer.states, **layer.gates}
+    common: dict[str, Any] = {"initial_state": layer.states, **layer.gates}
     q, k, v = (x.contiguous()[None] for x in layer.heads())
     drafts = {"q": q, "k": k, "v": v, "cu_seqlens": layer.boundaries, "num_accepted_tokens": layer.accepted}
     drafts["ssm_state_indices"] = layer.blocks

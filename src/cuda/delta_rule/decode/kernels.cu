@@ -73,15 +73,10 @@ void step(const DecodeParams& params, int most_tokens, void* stream) {
   const Problem& problem = arguments.problem;
   const int multiprocessors = device_properties(params.output.device.index).multiprocessors;
   const auto run = [&]<class T>(T) {
-    const int resident = kStepBlocks<T> * multiprocessors;
     arguments.grid = strips_of<T>(problem.value_heads, problem.value_dim, problem.group);
-    // A second round shares the first one's tokens, and so shortens the time in which a block moves nothing.
-    int rounds = problem.value_dim > kStripValues<T> && arguments.grid.blocks(params.sequences.count) > resident
-                     ? kMostRounds
-                     : 1;
-    if (const char* tune = std::getenv("TUNE_ROUNDS")) rounds = std::atoi(tune);  // TUNE
-    arguments.grid = strips_of<T>(problem.value_heads, problem.value_dim, problem.group, rounds);
-    arguments.early_blocks = most_tokens == INT32_MAX ? resident : 0;
+    arguments.early_blocks =
+        most_tokens == INT32_MAX && !std::getenv("TUNE_NOPRE") ? kStepBlocks<T> * multiprocessors : 0;
+    arguments.tune = std::getenv("TUNE_NOTOK") != nullptr;
     const Grid grid{.blocks = arguments.grid.blocks(params.sequences.count_with_tail()),
                     .threads = kThreads,
                     .shared_bytes = StepMemory<T>::bytes(options.draft_parents.present()),
@@ -95,6 +90,15 @@ void step(const DecodeParams& params, int most_tokens, void* stream) {
   const bool few =
       strips_of<Narrow>(problem.value_heads, problem.value_dim).blocks(params.sequences.count) <= 4 * multiprocessors;
   if (few && vectors == Vectors::keys && problem.key_dim <= kThreads) return run(Narrow{});
+  // With one token, a 16-bit state moves too briefly to keep the memory busy. A second round shares the first one's
+  // start.
+  using Twice = Tiling<kThreads, kSide, Vectors::keys, 2>;
+  const bool brief =
+      arguments.source.dtype != DType::float32 && arguments.requests.stops() == 0 && problem.key_dim <= kThreads &&
+      problem.value_dim > kStripValues<Twice> && !std::getenv("TUNE_ONCE") &&
+      strips_of<Twice>(problem.value_heads, problem.value_dim).blocks(params.sequences.count) > 2 * multiprocessors;
+  if (brief && vectors == Vectors::keys) return run(Twice{});
+  if (brief && vectors == Vectors::values) return run(Tiling<kThreads, kSide, Vectors::values, 2>{});
   with_tiling(vectors, problem.key_dim, run);
 }
 

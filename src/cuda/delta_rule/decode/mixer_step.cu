@@ -22,6 +22,7 @@ struct MixerArguments {
   Divisor heads;
   Divisor group;
   int early_blocks;
+  int lookahead;  ///< If not 0, a block prefetches for the one that comes so much later.
   int most_tokens;
   int columns;  ///< Of the convolution's pool.
   bool rolls;
@@ -50,18 +51,18 @@ struct MixerMemory {
 template <class T>
 class MixerBlock {
  public:
-  DELTARELAY_DEVICE explicit MixerBlock(const MixerArguments& arguments)
+  DELTARELAY_DEVICE MixerBlock(const MixerArguments& arguments, int block)
       : arguments_(arguments),
         problem_(arguments.problem),
-        index_(arguments.heads.quotient(block_index())),
-        head_(block_index() - index_ * arguments.heads.value()),
+        index_(arguments.heads.quotient(block)),
+        head_(block - index_ * arguments.heads.value()),
         key_head_(arguments.group.quotient(head_)) {}
 
   DELTARELAY_DEVICE void run() {
     const RequestTable& requests = arguments_.requests;
     const States& pool = arguments_.pool;
     StateTile<T> state(thread_index() / kWarp * T::kWarpValues);
-    if (block_index() < arguments_.early_blocks) state.prefetch(pool, pool.head(requests[index_].first_slot, head_));
+    if (block_index() < arguments_.early_blocks) prefetch(warp_, kMixerWarps);
     wait_for_previous_kernel();
     allow_next_kernel();
     request_ = convolved_ = requests[index_];
@@ -70,6 +71,11 @@ class MixerBlock {
     if (request_.padding && convolved_.padding) return;
     length_ = min(request_.length, arguments_.most_tokens);
     state.request(pool, pool.head(request_.first_slot, head_));
+
+    if (const int later = block_index() + arguments_.lookahead;
+        warp_ == kMixerWarps - 1 && later > block_index() && later < static_cast<int>(gridDim.x)) {
+      MixerBlock(arguments_, later).prefetch(0, 1);
+    }
 
     // The parts start at different warps, so that few tokens keep many busy.
     DELTARELAY_NO_UNROLL
@@ -102,6 +108,35 @@ class MixerBlock {
 
   [[nodiscard]] DELTARELAY_DEVICE int64_t column_at(int slot, int column) const {
     return times(slot, arguments_.windows.batch_stride) + times(column, arguments_.windows.token_stride);
+  }
+
+  /// One of `warps` warps asks the L2 cache for what the block will read. The indices may still be changing.
+  DELTARELAY_DEVICE void prefetch(int warp, int warps) const {
+    const States& pool = arguments_.pool;
+    const Request request = arguments_.requests[index_];
+    const int slot = arguments_.rolls ? arguments_.requests.slot_in(request, 0) : request.first_slot;
+    if (request.first_slot < 0 || slot < 0) return;
+    const char* const head = pool.head(request.first_slot, head_);
+    const int lines = float_bytes(pool.dtype);  // Of a row of the state.
+    DELTARELAY_NO_UNROLL
+    for (int row = warp * kWarp / lines + lane_index() / lines; row < kHeadSize; row += warps * kWarp / lines) {
+      prefetch_line(head + times(row, T::kVectors == Vectors::keys ? pool.value_stride : pool.key_stride) +
+                    lane_index() % lines * kHeadSize);
+    }
+    DELTARELAY_NO_UNROLL
+    for (int part = warp; part <= kConvolved; part += warps) {
+      if (part < kConvolved) {
+        const int first = channel_of(part) - lane_channel();
+        const TokenTensor& weight = arguments_.weight;
+        prefetch_tokens(arguments_.x, request, 0, first);
+        prefetch_tokens(arguments_.windows, {.row = slot, .length = arguments_.columns}, 0, first);
+        prefetch_line(static_cast<const char*>(weight.data) + channel_of(part) * kWidth * float_bytes(weight.dtype));
+      } else {
+        prefetch_decays(problem_, arguments_.dt_bias, request, head_);
+        prefetch_tokens(problem_.beta, request, head_);
+        prefetch_tokens(arguments_.gate, request, head_);
+      }
+    }
   }
 
   /// The result is rounded as if it had gone through memory. Token 0 also keeps the history.
@@ -248,7 +283,7 @@ class MixerBlock {
 template <class T>
 __global__ void __launch_bounds__(kMixerWarps* kWarp, 2)
     mixer_kernel(const __grid_constant__ MixerArguments arguments) {
-  MixerBlock<T>(arguments).run();
+  MixerBlock<T>(arguments, block_index()).run();
 }
 
 auto kernel_for(const States& pool) {
@@ -285,6 +320,7 @@ class StepKernels final : public MixerKernels {
                                    .group = Divisor(problem.group),
                                    .early_blocks = 2 * device_properties(device).multiprocessors,
 
+                                   .lookahead = std::getenv("TUNE_AHEAD") ? std::atoi(std::getenv("TUNE_AHEAD")) : 0,
                                    .most_tokens = static_cast<int>(params.most_tokens),
                                    .columns = static_cast<int>(update.pool.shape[2]),
                                    .rolls = update.options.window_accepted.present(),

@@ -8,25 +8,24 @@ namespace deltarelay::cuda::decode {
 
 inline constexpr int kThreads = 128;
 inline constexpr int kBatchTokens = kThreads / kWarp;
-inline constexpr int kMostRounds = 2;
 
 template <class T>
-inline constexpr int kStripValues = kThreads / kWarp* T::kWarpValues;
+inline constexpr int kStripValues = (kThreads / kWarp) * T::kWarpValues;
+template <class T>
+inline constexpr int kBlockValues = T::kRounds* kStripValues<T>;
 
-/// There is a block for each `rounds` strips of each head of each sequence. It takes them one after another.
+/// There is a block for each `T::kRounds` strips of each head of each sequence.
 struct Strips {
   Divisor strips;
   Divisor heads;
   Divisor group;
-  int rounds = 1;
 
   [[nodiscard]] int64_t blocks(int64_t sequences) const { return sequences * heads.value() * strips.value(); }
 };
 
 template <class T>
-Strips strips_of(int64_t heads, int values, int group = 1, int rounds = 1) {
-  const int each = rounds * kStripValues<T>;
-  return {Divisor((values + each - 1) / each), Divisor(heads), Divisor(group), rounds};
+Strips strips_of(int64_t heads, int values, int group = 1) {
+  return {Divisor((values + kBlockValues<T> - 1) / kBlockValues<T>), Divisor(heads), Divisor(group)};
 }
 
 /// What one block works on.
@@ -35,7 +34,6 @@ struct Place {
   int index;
   int head;
   int key_head;
-  int values;
   int first_value;
 
   DELTARELAY_DEVICE explicit Place(const Strips& grid) {
@@ -43,8 +41,7 @@ struct Place {
     index = grid.heads.quotient(chain);
     head = chain - index * grid.heads.value();
     key_head = grid.group.quotient(head);
-    values = grid.rounds * kStripValues<T>;
-    first_value = (block_index() - chain * grid.strips.value()) * values;
+    first_value = (block_index() - chain * grid.strips.value()) * kBlockValues<T>;
   }
 
   /// Among the block's values, in the round that `skipped` of them come before.
@@ -54,10 +51,10 @@ struct Place {
   }
 
   DELTARELAY_DEVICE void zero_outputs(const TokenTensor& output, const Request& request) const {
-    const int value = first_value + (thread_index() & (values - 1));
+    const int value = first_value + thread_index() % kBlockValues<T>;
     if (value >= output.width) return;
     DELTARELAY_NO_UNROLL
-    for (int token = thread_index() / values; token < request.length; token += kThreads / values) {
+    for (int token = thread_index() / kBlockValues<T>; token < request.length; token += kThreads / kBlockValues<T>) {
       store_float(output.data, output.dtype, offset_of(output, request, token, head) + value * output.channel_stride,
                   0);
     }
@@ -67,6 +64,7 @@ struct Place {
 struct StepArguments {
   Strips grid;
   int early_blocks = 0;  ///< Those that may start while the kernel before still runs.
+  int tune = 0;          // TUNE
   int most_tokens = 0;   ///< Longer sequences are left alone.
   RequestTable requests;
   States source;
@@ -78,7 +76,7 @@ struct StepArguments {
 
 template <class T>
 struct StepMemory {
-  using Rows = TokenRows<T::kKeys, kMostRounds * kStripValues<T>>;
+  using Rows = TokenRows<T::kKeys, kBlockValues<T>>;
   Rows tokens[kBatchTokens];
   alignas(16) float root[StateTile<T>::kVectorCount][kThreads][kSide];  ///< Only for trees: the state after token 0.
 
@@ -149,7 +147,7 @@ DELTARELAY_DEVICE void share_batch(const Problem& problem, const TokenTensor& dt
   }
   with_part(3, [&](auto& rows, int visit) {
     const int token = Walk::token_of(visit);
-    if (lane_channel() < place.values) {
+    if (lane_channel() < kBlockValues<T>) {
       values.request(problem.v, offset_of(problem.v, request, token, place.head),
                      opaque(place.first_value) + lane_channel());
     }
@@ -171,7 +169,7 @@ DELTARELAY_DEVICE void share_batch(const Problem& problem, const TokenTensor& dt
   with_part(3, [&](auto& rows, int) {
     float x[kSide];
     values.widen(problem.v.dtype, x);
-    if (lane_channel() < place.values) write_shared(rows.v + lane_channel(), x);
+    if (lane_channel() < kBlockValues<T>) write_shared(rows.v + lane_channel(), x);
     if (lane_index() == 0) rows.beta = activate_beta(problem, widen_bits(beta, problem.beta.dtype));
   });
   __syncthreads();
@@ -192,7 +190,7 @@ DELTARELAY_DEVICE void run_round(const StepArguments& arguments, const Place<T>&
   StateTile<T> state = place.tile(skipped);
   char* const source = arguments.source.head(request.first_slot, opaque(place.head));
   state.request(arguments.source, source);
-  if (skipped + kStripValues<T> < place.values)
+  if (skipped + kStripValues<T> < kBlockValues<T>)
     place.tile(skipped + kStripValues<T>).prefetch(arguments.source, source);
   const int value = place.first_value + place.warp_value(skipped) + state.output_column();
   const int64_t first_output = offset_of(output, request, 0, place.head) + times(value, output.channel_stride);
@@ -232,21 +230,36 @@ DELTARELAY_DEVICE void run_round(const StepArguments& arguments, const Place<T>&
   }
 }
 
+/// The kernel before may still be writing the indices, so this only asks the L2 cache for what they name now.
+template <class T>
+DELTARELAY_DEVICE void prefetch(const StepArguments& arguments, const Place<T>& place) {
+  const Problem& problem = arguments.problem;
+  const Request request = arguments.requests[place.index];
+  if (request.padding) return;
+  place.tile().prefetch(arguments.source, arguments.source.head(request.first_slot, place.head));
+  if (arguments.tune) return;  // TUNE
+  const int warp = warp_index();
+  if (warp == 0) prefetch_decays(problem, arguments.dt_bias, request, place.head);
+  if (warp == 1) prefetch_tokens(problem.k, request, place.key_head);
+  if (warp == 2) prefetch_tokens(problem.q, request, place.key_head);
+  if (warp == 3) {
+    prefetch_tokens(problem.v, request, place.head, place.first_value);
+    prefetch_tokens(problem.beta, request, place.head);
+  }
+}
+
 template <class T>
 __global__ void __launch_bounds__(kThreads, kStepBlocks<T>)
     step_kernel(const __grid_constant__ StepArguments arguments) {
   const Place<T> place(arguments.grid);
-  if (block_index() < arguments.early_blocks) {
-    place.tile().prefetch(arguments.source,
-                          arguments.source.head(arguments.requests[place.index].first_slot, place.head));
-  }
+  if (block_index() < arguments.early_blocks) prefetch(arguments, place);
   wait_for_previous_kernel();
   allow_next_kernel();
   const Request request = arguments.requests[place.index];
   if (request.padding) return place.zero_outputs(arguments.output, request);
   if (request.length > arguments.most_tokens) return;
   DELTARELAY_NO_UNROLL
-  for (int skipped = 0; skipped < place.values; skipped += kStripValues<T>)
+  for (int skipped = 0; skipped < kBlockValues<T>; skipped += kStripValues<T>)
     run_round(arguments, place, request, skipped);
 }
 

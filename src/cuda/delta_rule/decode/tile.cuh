@@ -62,14 +62,15 @@ inline Vectors common_vectors(const States& source, const States& destination) {
   return destination.data == nullptr || destination.vectors == source.vectors ? source.vectors : Vectors::none;
 }
 
-/// The order of every sum follows from `kMostKeys` alone.
-template <int kMostKeys, int kThreadColumns, Vectors kAlong>
+/// The order of every sum follows from `kMostKeys` alone. A warp takes `kWarpRounds` tiles one after another.
+template <int kMostKeys, int kThreadColumns, Vectors kAlong, int kWarpRounds = 1>
 struct Tiling {
   static_assert(kAlong != Vectors::values || kThreadColumns == kSide);
   static_assert(kAlong != Vectors::none || kThreadColumns == 1);
   static constexpr int kKeys = kMostKeys;
   static constexpr int kColumns = kThreadColumns;
   static constexpr Vectors kVectors = kAlong;
+  static constexpr int kRounds = kWarpRounds;
   static constexpr int kKeyLanes = kKeys / (kRuns * kSide);
   static constexpr int kValueLanes = kWarp / kKeyLanes;
   static constexpr int kWarpValues = kValueLanes * kColumns;

@@ -58,6 +58,26 @@ struct Four : Bits<kSide> {
 
 DELTARELAY_DEVICE int lane_channel(int vector = 0) { return vector * kRowChannels + lane_index() * kSide; }
 
+/// A warp asks the L2 cache for 128 channels of a head of up to 8 tokens.
+DELTARELAY_DEVICE void prefetch_tokens(const TokenTensor& tensor, const Request& request, int head, int first = 0) {
+  const int token = lane_index() / 4;
+  const int channel = first + lane_index() % 4 * kWarp;
+  if (token >= request.length || channel >= tensor.width) return;
+  const int64_t offset = offset_of(tensor, request, token, head) + times(channel, tensor.channel_stride);
+  prefetch_line(static_cast<const char*>(tensor.data) + offset * float_bytes(tensor.dtype));
+}
+
+/// And for all that `Decays` reads.
+DELTARELAY_DEVICE void prefetch_decays(const Problem& problem, const TokenTensor& dt_bias, const Request& request,
+                                       int head) {
+  const HeadTensor& a_log = problem.a_log;
+  prefetch_tokens(problem.g, request, head);
+  prefetch_tokens(dt_bias, request, head);
+  if (a_log.data != nullptr) {
+    prefetch_line(static_cast<const char*>(a_log.data) + times(head, a_log.head_stride) * float_bytes(a_log.dtype));
+  }
+}
+
 /// q or k, times its norm and `scale`.
 template <int kVectors>
 DELTARELAY_DEVICE void share_normalized(const Problem& problem, float (&x)[kVectors][kSide], float scale, float* row) {
