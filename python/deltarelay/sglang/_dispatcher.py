@@ -58,11 +58,11 @@ def _check_configuration(kernel: DeltarelayKernel, pools: Tensor, phases: Sequen
 
     attempt("this model", kernel.decode, *tokens)
     if "prefill" in phases and flags.enable_mamba_extra_buffer:
-        need = "prefix caching without --mamba-radix-cache-strategy no_buffer"
+        need = "prefix caching"
         attempt(need, kernel.extend, *tokens, track_state=torch.zeros_like(pool), track_chunk_idx=zero)
     if "verify" in phases and get_spec().speculative_algorithm is not None:
         attempt(
-            "draft tokens without --linear-attn-verify-backend triton",
+            "draft tokens",
             kernel.target_verify,
             **dict(zip("qkvab", tokens, strict=True)),
             intermediate_states_buffer=torch.zeros_like(pool[None]),
