@@ -12,9 +12,14 @@ from deltarelay._slots import Slots
 
 X, POOL, SLOTS = torch.ones(1, 1, 1, 1), torch.zeros(1, 1, 1, 1), Slots(state_indices=torch.tensor([0]))
 CALLS = {
-    "delta_rule": (_native.prefill, arguments.Tensors(X, X, X, -X[0], X[0], POOL), arguments.Options(kda=False), SLOTS),
+    "delta_rule": (
+        lambda tensors, options, slots: _native.prefill(tensors, options, None, slots),
+        arguments.Tensors(X, X, X, -X[0], X[0], POOL),
+        arguments.Options(kda=False),
+        SLOTS,
+    ),
     "convolution": (
-        _native.convolution_prefill,
+        lambda tensors, options, slots: _native.convolution_prefill(tensors, options, None, slots),
         _convolution.Tensors(X[0], X[0, 0], None, None, POOL[0], None, None),
         _convolution.Options(silu=True),
         SLOTS,
