@@ -184,7 +184,7 @@ void launch_plainly(const ConvolutionUpdateParams& params, int multiprocessors, 
   };
   const PlainArguments arguments{
       .blocks = Divisor(update_blocks(params, kChannels)),
-      .early_blocks = std::getenv("TUNE_NOPRE") ? 0 : 2 * multiprocessors,
+      .early_blocks = 2 * multiprocessors,
       .channels = static_cast<int>(problem.channels),
       .columns = static_cast<int>(params.pool.shape[2]),
       .rolls = params.options.window_accepted.present(),

@@ -74,9 +74,7 @@ void step(const DecodeParams& params, int most_tokens, void* stream) {
   const int multiprocessors = device_properties(params.output.device.index).multiprocessors;
   const auto run = [&]<class T>(T) {
     arguments.grid = strips_of<T>(problem.value_heads, problem.value_dim, problem.group);
-    arguments.early_blocks =
-        most_tokens == INT32_MAX && !std::getenv("TUNE_NOPRE") ? kStepBlocks<T> * multiprocessors : 0;
-    arguments.tune = std::getenv("TUNE_NOTOK") != nullptr;
+    arguments.early_blocks = most_tokens == INT32_MAX ? kStepBlocks<T> * multiprocessors : 0;
     const Grid grid{.blocks = arguments.grid.blocks(params.sequences.count_with_tail()),
                     .threads = kThreads,
                     .shared_bytes = StepMemory<T>::bytes(options.draft_parents.present()),
@@ -95,7 +93,7 @@ void step(const DecodeParams& params, int most_tokens, void* stream) {
   using Twice = Tiling<kThreads, kSide, Vectors::keys, 2>;
   const bool brief =
       arguments.source.dtype != DType::float32 && arguments.requests.stops() == 0 && problem.key_dim <= kThreads &&
-      problem.value_dim > kStripValues<Twice> && !std::getenv("TUNE_ONCE") &&
+      problem.value_dim > kStripValues<Twice> &&
       strips_of<Twice>(problem.value_heads, problem.value_dim).blocks(params.sequences.count) > 2 * multiprocessors;
   if (brief && vectors == Vectors::keys) return run(Twice{});
   if (brief && vectors == Vectors::values) return run(Tiling<kThreads, kSide, Vectors::values, 2>{});

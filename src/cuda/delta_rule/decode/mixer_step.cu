@@ -316,11 +316,16 @@ class StepKernels final : public MixerKernels {
     const int device = recurrence.output.device.index;
     const DeviceGuard guard(device);
     const Problem problem = device_problem(recurrence.problem);
+    const int multiprocessors = device_properties(device).multiprocessors;
+    const int64_t blocks = recurrence.sequences.count_with_tail() * problem.value_heads;
+    // Where the memory is kept busy anyway, prefetching further costs bandwidth.
+    const bool looks_ahead =
+        params.most_tokens == 1 && (recurrence.source.dtype != DType::float32 || blocks <= 8 * multiprocessors);
     const MixerArguments arguments{.heads = Divisor(problem.value_heads),
                                    .group = Divisor(problem.group),
-                                   .early_blocks = 2 * device_properties(device).multiprocessors,
+                                   .early_blocks = 2 * multiprocessors,
 
-                                   .lookahead = std::getenv("TUNE_AHEAD") ? std::atoi(std::getenv("TUNE_AHEAD")) : 0,
+                                   .lookahead = looks_ahead ? multiprocessors : 0,
                                    .most_tokens = static_cast<int>(params.most_tokens),
                                    .columns = static_cast<int>(update.pool.shape[2]),
                                    .rolls = update.options.window_accepted.present(),
@@ -337,7 +342,7 @@ class StepKernels final : public MixerKernels {
                                    .norm_weight = head_rows(params.norm.weight.unsqueeze(0)),
                                    .dt_bias = head_rows(recurrence.problem.dt_bias),
                                    .problem = problem};
-    const Grid grid{.blocks = recurrence.sequences.count_with_tail() * problem.value_heads,
+    const Grid grid{.blocks = blocks,
                     .threads = kMixerWarps * kWarp,
                     .shared_bytes = sizeof(MixerMemory),
                     .overlaps = true,

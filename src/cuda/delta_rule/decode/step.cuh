@@ -64,7 +64,6 @@ struct Place {
 struct StepArguments {
   Strips grid;
   int early_blocks = 0;  ///< Those that may start while the kernel before still runs.
-  int tune = 0;          // TUNE
   int most_tokens = 0;   ///< Longer sequences are left alone.
   RequestTable requests;
   States source;
@@ -237,7 +236,6 @@ DELTARELAY_DEVICE void prefetch(const StepArguments& arguments, const Place<T>& 
   const Request request = arguments.requests[place.index];
   if (request.padding) return;
   place.tile().prefetch(arguments.source, arguments.source.head(request.first_slot, place.head));
-  if (arguments.tune) return;  // TUNE
   const int warp = warp_index();
   if (warp == 0) prefetch_decays(problem, arguments.dt_bias, request, place.head);
   if (warp == 1) prefetch_tokens(problem.k, request, place.key_head);
