@@ -34,7 +34,7 @@ struct DeltaRuleOptions {
   std::optional<float> lower_bound;
   /// Lets a piece of a split document forget its entry state once that has shrunk below rounding.
   bool allow_fade = true;
-  /// A document's bits do not depend on what it is packed with. A GPU then never splits one. It excludes a context.
+  /// A document's bits do not depend on what it is packed with. It excludes a context.
   bool batch_invariant = false;
 };
 

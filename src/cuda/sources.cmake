@@ -3,7 +3,8 @@ set(DELTARELAY_CUDA_HOST_SOURCES backend.cpp delta_rule/arguments.cpp delta_rule
 set(DELTARELAY_CUDA_GENERAL_SOURCES
   delta_rule/general/scan_prefill.cu
   delta_rule/general/scan_forward.cu delta_rule/general/scan_backward.cu delta_rule/general/gradients.cu
-  delta_rule/general/head_gradients.cu delta_rule/general/prepare.cu delta_rule/general/gather_shares.cu tensor_kernels.cu)
+  delta_rule/general/head_gradients.cu delta_rule/general/prepare.cu delta_rule/general/gather_shares.cu
+  delta_rule/fixed_cuts.cu tensor_kernels.cu)
 set(DELTARELAY_CUDA_FOLD_SOURCES delta_rule/reductions.cu)
 set(DELTARELAY_CUDA_HOPPER_HOST_SOURCES delta_rule/hopper/passes.cpp)
 set(DELTARELAY_CUDA_HOPPER_SOURCES

@@ -16,7 +16,7 @@ from deltarelay._context import context_over
 
 def lengths_on(device):
     """A GPU would otherwise cut the long documents."""
-    return [37, 6000, 1, 0, 2113, 64] if device == "cuda" else [37, 700, 1, 0, 213, 64]
+    return [37, 9000, 1, 0, 4096, 4097, 64] if device == "cuda" else [37, 700, 1, 0, 213, 64]
 
 
 def alone(case, index, by_token):

@@ -50,7 +50,7 @@ DELTARELAY_DEVICE bool follow_chain(const Links& links, int link, bool of_transi
   const int ranges = problem.schedule.ranges;
 
   int range = link % ranges;
-  const Range own = Range::planned(problem.schedule, range);
+  const Range own(problem.schedule, range);
   const Piece piece = link < ranges ? own.leaving(flow) : own.entering(flow);
   if (!piece.present || piece.closes(flow) != (link >= ranges)) return false;
   if (summaries.only_document >= 0 && piece.document != summaries.only_document) return false;

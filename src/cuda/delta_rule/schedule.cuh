@@ -107,17 +107,10 @@ class Range {
   DELTARELAY_DEVICE Range(const ChunkSchedule& schedule, int index)
       : Range(schedule, cut(schedule, index), cut(schedule, index + 1)) {}
 
-  /// The first slot of a range: slots * index / ranges, exactly so for up to 2^16 ranges.
+  /// The first slot of a range. Without a table it is slots * index / ranges, exactly so for up to 2^16 ranges.
   DELTARELAY_DEVICE static int cut(const ChunkSchedule& schedule, int index) {
+    if (schedule.cuts != nullptr) return schedule.cuts[index];
     return static_cast<int>(schedule.range_slots * static_cast<uint32_t>(index) >> 32);
-  }
-
-  // The same for the kernels that a prefill may give its own cuts. The others have no registers to spare for that.
-  DELTARELAY_DEVICE static int planned_cut(const ChunkSchedule& schedule, int index) {
-    return schedule.cuts == nullptr ? cut(schedule, index) : schedule.cuts[index];
-  }
-  DELTARELAY_DEVICE static Range planned(const ChunkSchedule& schedule, int index) {
-    return {schedule, planned_cut(schedule, index), planned_cut(schedule, index + 1)};
   }
 
   [[nodiscard]] DELTARELAY_DEVICE int first_document() const { return first_; }
@@ -167,7 +160,7 @@ class Range {
 
 /// Whether a flow through a document's slots has stopped by the end of a range.
 DELTARELAY_DEVICE bool closes_within(const ChunkSchedule& schedule, const Slots& slots, int range, Flow flow) {
-  return flow == Flow::forward ? slots.end <= Range::planned_cut(schedule, range + 1)
+  return flow == Flow::forward ? slots.end <= Range::cut(schedule, range + 1)
                                : slots.begin >= Range::cut(schedule, range);
 }
 

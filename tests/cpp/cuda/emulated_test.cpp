@@ -88,6 +88,19 @@ TEST_P(RangeTest, UncutDocumentsShareRanges) {
                            .summaries = true});
 }
 
+TEST_P(RangeTest, ADocumentIsCutAtItsOwnSegments) {
+  if (GetParam().name != std::string("general")) GTEST_SKIP() << "both would take the general kernels";
+  const Case test{.lengths = {70, 0, 4200, 1, 30},
+                  .padding_before = 65,
+                  .padding_after = 9,
+                  .key_dim = 16,
+                  .value_dim = 16,
+                  .dtype = DType::bfloat16,
+                  .batch_invariant = true,
+                  .summaries = true};
+  EXPECT_TRUE(matches_reference(test));
+}
+
 TEST_P(RangeTest, ASummaryServesThePassAfterIt) {
   if (GetParam().name != std::string("fastest")) GTEST_SKIP() << "only the Hopper kernels share summaries";
   for (const std::int64_t document : {0, 2}) {

@@ -3,6 +3,7 @@
 
 #include "cuda/backend.h"
 #include "cuda/delta_rule/families.h"
+#include "cuda/delta_rule/fixed_cuts.h"
 #include "cuda/delta_rule/general/kernels.h"
 #include "cuda/delta_rule/prefill/pass.h"
 
@@ -72,8 +73,14 @@ struct SummaryPass {
   ScanArguments scan;
   FoldArguments fold;
   PeakArguments peaks;
+  FixedCuts cuts;
+
+  SummaryPass(const DeltaRuleProblem& source, Arena& arena, bool prefills = false) : scan(plan_common(source, arena)) {
+    if (!prefills) cuts = plan_fixed_cuts(scan.problem, scan.problem.schedule.ranges / 2, arena);
+  }
 
   void run(void* stream) const {
+    write_fixed_cuts(cuts, stream);
     find_peaks(peaks, stream);
     prepare({scan.problem, scan.prepared}, stream);
     summarize(scan, fold, stream);
@@ -81,6 +88,7 @@ struct SummaryPass {
 };
 
 struct ForwardPass : SummaryPass {
+  using SummaryPass::SummaryPass;
   void run(void* stream) const {
     SummaryPass::run(stream);
     (scan.pool.sequences == nullptr ? scan_forward : scan_prefill)(scan, stream);
@@ -88,6 +96,7 @@ struct ForwardPass : SummaryPass {
 };
 
 struct BackwardPass : SummaryPass {
+  using SummaryPass::SummaryPass;
   GradientArguments gradients;
   ParameterArguments parameters;
 
@@ -113,8 +122,8 @@ struct Family {
     return arena.bytes();
   }
 
-  static ForwardPass plan(const DeltaRuleForwardParams& params, Arena& arena) {
-    ForwardPass pass{{.scan = plan_common(params.problem, arena)}};
+  static ForwardPass plan(const DeltaRuleForwardParams& params, Arena& arena, bool prefills = false) {
+    ForwardPass pass(params.problem, arena, prefills);
     pass.fold =
         plan_scan(pass.scan.problem, params.problem, Flow::forward, params.initial_state, params.final_state, arena);
     pass.scan.boundaries = pass.fold.boundaries;
@@ -131,7 +140,8 @@ struct Family {
   }
 
   static PrefillPass<ForwardPass> plan(const PrefillParams& params, Arena& arena) {
-    ForwardPass forward = plan(DeltaRuleForwardParams{.problem = params.problem, .output = params.output}, arena);
+    ForwardPass forward =
+        plan(DeltaRuleForwardParams{.problem = params.problem, .output = params.output}, arena, /*prefills=*/true);
     const PoolPass pool(params, forward.scan.problem.schedule, forward.fold, arena);
     forward.scan.pool = forward.peaks.pool = pool.plan();
     return {forward, pool};
@@ -139,7 +149,7 @@ struct Family {
 
   static BackwardPass plan(const DeltaRuleBackwardParams& params, Arena& arena) {
     const DeltaRuleProblem& source = params.problem;
-    BackwardPass pass{{.scan = plan_common(source, arena)}};
+    BackwardPass pass(source, arena);
     ScanArguments& scan = pass.scan;
     pass.fold =
         plan_scan(scan.problem, source, Flow::backward, params.grad_final_state, params.grad_initial_state, arena);
@@ -175,13 +185,13 @@ struct Family {
   }
 
   static SummaryPass plan(const StateSummaryParams& params, Arena& arena) {
-    SummaryPass pass{.scan = plan_common(params.problem, arena)};
+    SummaryPass pass(params.problem, arena);
     pass.fold = plan_summary(pass.scan.problem, params.problem, Flow::forward, params.state, params.transition, arena);
     return pass;
   }
 
   static SummaryPass plan(const GradientSummaryParams& params, Arena& arena) {
-    SummaryPass pass{.scan = plan_common(params.problem, arena)};
+    SummaryPass pass(params.problem, arena);
     pass.scan.grad_output = token_tensor(params.grad_output);
     pass.fold = plan_summary(pass.scan.problem, params.problem, Flow::backward, params.gradient, {}, arena);
     return pass;

@@ -145,9 +145,7 @@ DELTARELAY_DEVICE void run_scan(const ScanArguments& arguments) {
   const Problem& problem = arguments.problem;
   ScanTask task(arguments);
   auto& memory = shared_memory<ScanMemory<E>>();
-  // A prefill's summaries run backward.
-  const Range range = Scan::kPooled || kFlow == Flow::backward ? Range::planned(problem.schedule, task.range)
-                                                               : Range(problem.schedule, task.range);
+  const Range range(problem.schedule, task.range);
   const SummaryPieces summary_pieces{arguments.summaries, range};
   zero_padding(problem.schedule, arguments.output);
 

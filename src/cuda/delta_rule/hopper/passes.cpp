@@ -7,6 +7,7 @@
 
 #include "cuda/backend.h"
 #include "cuda/delta_rule/families.h"
+#include "cuda/delta_rule/fixed_cuts.h"
 #include "cuda/delta_rule/hopper/kernels.h"
 #include "cuda/delta_rule/prefill/pass.h"
 
@@ -81,7 +82,7 @@ int summary_parts(const Problem& problem, const DeltaRuleProblem& source) {
   constexpr int kPartChunks = 40;
   constexpr int kMostParts = 4;
   const ChunkSchedule& schedule = problem.schedule;
-  if (!source.allow_fade || !schedule.cuts_documents()) return 1;
+  if (!source.allow_fade || source.batch_invariant || !schedule.cuts_documents()) return 1;
   return std::clamp(schedule.slots / schedule.ranges / kPartChunks, 1, kMostParts);
 }
 
@@ -132,6 +133,7 @@ NormArguments norm_arguments(const GatedNormInputs& norm) {
 struct Pass {
   Repacker repacker;
   Problem problem;
+  FixedCuts cuts;
   TokenTensor grad_output;
   FoldArguments fold;
   PeakArguments peaks;
@@ -140,11 +142,13 @@ struct Pass {
   bool summarized = false;  ///< Whether the ranges' summaries stand ready.
   bool folded = false;      ///< Whether the states at the cuts do.
 
-  Pass(DeltaRuleProblem source, const TensorView& source_grad_output, Arena& arena) : repacker(arena) {
+  Pass(DeltaRuleProblem source, const TensorView& source_grad_output, Arena& arena, bool prefills = false)
+      : repacker(arena) {
     for (TensorView* view : {&source.q, &source.k, &source.v}) *view = repacker.input(*view);
     if (source.decay_per_channel) source.g = repacker.input(source.g);
     grad_output = token_tensor(repacker.input(source_grad_output));
     problem = with_ranges(source);
+    if (!prefills) cuts = plan_fixed_cuts(problem, problem.schedule.ranges / 2, arena);
     parts = summary_parts(problem, source);
   }
 
@@ -161,6 +165,7 @@ struct Pass {
   /// Starts the pass with its copies and its summaries, and returns the arguments of a scan in its direction.
   ScanArguments start(void* stream) const {
     repacker.copy_inputs(stream);
+    write_fixed_cuts(cuts, stream);
     find_peaks(peaks, stream);
     const bool forward = fold.summaries.flow == Flow::forward;
     const ScanArguments scan{.q = map_of(problem.q, problem),
@@ -320,7 +325,7 @@ struct Family {
   }
 
   static PrefillPass<ForwardPass> plan(const PrefillParams& params, Arena& arena) {
-    ForwardPass forward(params.problem, {}, arena);
+    ForwardPass forward(params.problem, {}, arena, /*prefills=*/true);
     forward.fold = plan_scan(forward.problem, params.problem, Flow::forward, {}, {}, arena, {}, forward.parts);
     forward.peaks = plan_peaks(forward.problem, params.problem.k.dtype, {}, arena);
     forward.output = token_tensor(forward.repacker.output(params.output));

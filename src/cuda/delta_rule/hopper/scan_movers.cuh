@@ -97,9 +97,7 @@ DELTARELAY_DEVICE bool issue_ticket(const ScanContext<Config>& context, const Pi
 
 template <class Config>
 DELTARELAY_DEVICE void issue_tickets(const ScanContext<Config>& context) {
-  const ChunkSchedule& schedule = context.problem.schedule;
-  const Range range = Config::kPooled || !Config::kQueries ? Range::planned(schedule, context.range_index())
-                                                           : Range(schedule, context.range_index());
+  const Range range(context.problem.schedule, context.range_index());
   const typename Config::Pieces pieces = Config::pieces(context.arguments, range);
   const int head = context.head();
   const int key_head = head / context.problem.group;
