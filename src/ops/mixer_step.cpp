@@ -29,6 +29,13 @@ class SteppingMixer {
     const Argument windows{"initial_conv_state", inputs.initial_conv_state};
     check.tensor(states);
     check.tensor(windows);
+    if (rolls() && windows.view.dims == 3 && inputs.conv_weight.dims == 2) {
+      const std::int64_t columns = inputs.conv_weight.shape[1] - 2 + slots.state_indices.shape[1];
+      if (windows.view.shape[2] < columns) {
+        check.fail("initial_conv_state must have at least W - 2 + S = ", columns, " columns, got ",
+                   windows.view.shape[2]);
+      }
+    }
     check.writable({{"output", call.output}, states, windows},
                    {{"qkv", inputs.qkv}, {"g", inputs.g}, {"beta", inputs.beta}, {"gate", inputs.gate}});
   }

@@ -105,6 +105,14 @@ def test_empty_lanes_may_name_a_live_slot(device, kind, phase):
     check(replace(make_case(device, kind, [0, 1, 0, 0], columns=WIDTH), slots={"state_indices": [2] * 4}), phase)
 
 
+@pytest.mark.parametrize("channels_first", [True, False])
+def test_an_empty_sequence_keeps_its_own_cache(device, channels_first):
+    cache, x, weight = (torch.ones(shape, device=device).bfloat16() for shape in ((2, 8, 4), (1, 1, 8), (8, 4)))
+    cache = cache if channels_first else cache.mT.contiguous().mT
+    deltarelay.causal_conv1d_update(x, cache, weight=weight, cu_seqlens=torch.tensor([0, 0, 1], device=device))
+    assert cache.eq(1).all()
+
+
 @every_kind
 @both_orders
 @pytest.mark.parametrize("tree", [False, True])

@@ -150,6 +150,10 @@ def test_the_bits_do_not_depend_on_the_batch(rule, pool, v_first):
             lambda call: {"initial_state": call["initial_state"][:, :0]},
             "the recurrence's initial_state must have shape",
         ),
+        (
+            lambda call: {"initial_conv_state": call["initial_conv_state"][..., :4]},
+            "initial_conv_state must have at least W - 2 + S = 5 columns, got 4",
+        ),
         (lambda call: {"norm_weight": call["norm_weight"][:5]}, "the norm's weight must have shape"),
         (lambda call: {"conv_weight": call["conv_weight"][:5]}, "the convolution's weight must have shape"),
         (lambda call: {"out": call["gate"]}, "output is written, so it must have memory of its own"),

@@ -32,8 +32,14 @@ def project(x: Tensor, *groups: Sequence[Any]) -> Sequence[Tensor]:
 
 
 def _is_watched(x: Tensor) -> bool:
-    """Compilers and selective checkpoints look for the layers' own products."""
-    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0 or type(x) is not Tensor
+    """Compilers look for the layers' own products. A checkpoint needs the same path twice, whatever hooks have come or
+    gone in between."""
+    return (
+        torch.compiler.is_compiling()
+        or type(x) is not Tensor
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    )
 
 
 def _autocast(x: Tensor) -> Tensor:
@@ -73,7 +79,7 @@ class _Products(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             # Only a wide product has the time to read what it adds to.
             first, *others = sorted(zip(gradients, weights, strict=True), key=lambda pair: len(pair[1]))
-            grad_x = torch.mm(*first)
+            grad_x = torch.mm(*first, out=first[0].new_empty(len(first[0]), first[1].shape[1]))  # Not autocast.
             for pair in others:
                 grad_x.addmm_(*pair)
             grad_x = grad_x.unflatten(0, grad_outputs[0].shape[:-1])

@@ -164,7 +164,7 @@ __global__ void __launch_bounds__(kThreads, kChannels == 8 ? 4 : 8)
   for (int i = 0; i < kHistory; ++i) {
     if (request.first_slot >= 0) slot.load(first_column + i, inputs[i]);
   }
-  if (column == 1) slot.store(0, {});  // W columns, no token and no history.
+  if (column == 1 && request.first_slot < 0) slot.store(0, {});  // W columns, no token and no history.
   DELTARELAY_UNROLL
   for (int i = 0; i < kHistory; ++i) keep(inputs[i]);
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 pytest.importorskip("transformers")
 
@@ -66,3 +67,21 @@ def test_a_layer_that_does_more_is_called(change):
     change(groups[1][0])
     groups[1][0].weight.requires_grad_(False)
     torch.testing.assert_close(results(project, x, groups), results(one_by_one, x, groups))
+
+
+def test_a_hook_may_go_between_a_checkpoints_two_passes():
+    groups, x = make_groups("cpu"), torch.randn(2, 7, 16, requires_grad=True)
+
+    def checkpointed(*arguments):
+        with groups[1][0].register_forward_hook(lambda *_: None):
+            return checkpoint(project, *arguments, use_reentrant=False)
+
+    torch.testing.assert_close(results(checkpointed, x, groups), results(one_by_one, x, groups))
+
+
+def test_only_the_backward_under_autocast():
+    groups, x = make_groups("cpu"), torch.randn(2, 7, 16, requires_grad=True)
+    losses = [sum(each.sum() for each in function(x, *groups)) for function in (project, one_by_one)]
+    with torch.autocast("cpu", torch.bfloat16):
+        got = torch.autograd.grad(losses[0], x)
+    torch.testing.assert_close(got, torch.autograd.grad(losses[1], x))
