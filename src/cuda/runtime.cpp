@@ -206,13 +206,13 @@ void* mapped_for_kernels(void* memory, std::size_t bytes) {
 }
 
 TensorMap make_tensor_map(const TiledTensor& tensor) {
-  constexpr std::array<cuuint32_t, 4> kBox = {64, 64, 1, 1};
+  const std::array<cuuint32_t, 4> box = {64, tensor.tile_rows, 1, 1};
   constexpr std::array<cuuint32_t, 4> kSteps = {1, 1, 1, 1};
   static_assert(sizeof(TensorMap) == sizeof(CUtensorMap));
   const auto type =
       tensor.dtype == DType::bfloat16 ? CU_TENSOR_MAP_DATA_TYPE_BFLOAT16 : CU_TENSOR_MAP_DATA_TYPE_FLOAT16;
   CUtensorMap encoded{};
-  check(driver().encode(&encoded, type, 4, tensor.data, tensor.shape, tensor.stride_bytes, kBox.data(), kSteps.data(),
+  check(driver().encode(&encoded, type, 4, tensor.data, tensor.shape, tensor.stride_bytes, box.data(), kSteps.data(),
                         CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                         CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "describe a tensor to the copy engine");

@@ -50,12 +50,13 @@ struct alignas(64) TensorMap {
   std::uint64_t opaque[16];
 };
 
-/// A tensor of 16-bit elements, innermost dimension first, that moves as swizzled tiles of 64 columns and 64 rows.
+/// A tensor of 16-bit elements, innermost dimension first, that moves as swizzled tiles of 64 columns.
 struct TiledTensor {
   void* data = nullptr;
   DType dtype = DType::bfloat16;
   std::uint64_t shape[4] = {};         ///< columns, rows, heads, batch
   std::uint64_t stride_bytes[3] = {};  ///< rows, heads, batch
+  std::uint32_t tile_rows = 64;        ///< A multiple of 8, up to 256.
 };
 
 TensorMap make_tensor_map(const TiledTensor& tensor);

@@ -15,8 +15,6 @@
 namespace deltarelay::cuda {
 namespace {
 
-constexpr int kTileBytes = 8192;
-
 struct BarrierState {
   int threads = 0;
   int missing_threads = 0;
@@ -42,15 +40,21 @@ uint16_t& swizzled(uint32_t address) {
 
 float value_of(uint16_t bits, bool bfloat16) { return bfloat16 ? to_float(Bfloat16{bits}) : to_float(Float16{bits}); }
 
+TiledTensor tensor_of(const TensorMap& map) {
+  TiledTensor tensor;
+  std::memcpy(static_cast<void*>(&tensor), map.opaque, sizeof tensor);
+  return tensor;
+}
+
 /// Calls `visit(shared, global, bfloat16)` for each element of a tile. `global` is null outside the tensor.
 template <class Visitor>
 auto tile_walk(const TensorMap& map, TileCoordinates at, const void* tile, Visitor visit) {
-  TiledTensor tensor;
-  std::memcpy(static_cast<void*>(&tensor), map.opaque, sizeof tensor);
+  const TiledTensor tensor = tensor_of(map);
+  const int elements = 64 * static_cast<int>(tensor.tile_rows);
   const uint32_t address = shared_address(tile);
   if (address % 1024 != 0) emulator::fail("a tile is misaligned");
   return [=] {
-    for (int i = 0; i < 64 * 64; ++i) {
+    for (int i = 0; i < elements; ++i) {
       const std::array<int64_t, 4> index = {at.column + i % 64, at.row + i / 64, at.head, at.batch};
       bool inside = true;
       int64_t offset = 2 * index[0];
@@ -59,7 +63,7 @@ auto tile_walk(const TensorMap& map, TileCoordinates at, const void* tile, Visit
       visit(swizzled(address + 2 * i), inside ? static_cast<uint16_t*>(tensor.data) + offset / 2 : nullptr,
             tensor.dtype == DType::bfloat16);
     }
-    return kTileBytes;
+    return 2 * elements;
   };
 }
 
@@ -73,7 +77,7 @@ struct SharedOperands {
       return swizzled(16 * descriptor + (transposed ? 128 * k + 2 * row : 128 * row + 2 * k));
     };
     for (int k = 0; k < 16; ++k) {
-      for (int row = 0; row < 64; ++row) b[k][row] = element(product.b, product.transpose_b, row, k);
+      for (int row = 0; row < product.width; ++row) b[k][row] = element(product.b, product.transpose_b, row, k);
       for (int row = 0; product.registers == nullptr && row < 16; ++row) {
         a[k][row] = element(product.a, product.transpose_a, 16 * warp + row, k);
       }
@@ -137,7 +141,7 @@ void PhaseBarrier::wait(int phase) {
 }
 
 void load_tile_async(void* tile, const TensorMap& map, TileCoordinates at, PhaseBarrier& barrier) {
-  std::memset(tile, 0xFF, kTileBytes);
+  std::memset(tile, 0xFF, std::size_t{128} * tensor_of(map).tile_rows);
   state_of(&barrier).loads.emplace_back(tile_walk(
       map, at, tile, [](uint16_t& shared, const uint16_t* global, bool) { shared = global == nullptr ? 0 : *global; }));
   emulator::wait_until([] { return true; });
@@ -194,7 +198,8 @@ void start_product(const WarpgroupProduct& product) {
     });
   }
   emulator::defer(emulator::Queue::products, [record] {
-    for (int i = 0; i < 32; ++i) record.product.c[i] = record.sums[i] + (record.product.add ? record.product.c[i] : 0);
+    for (int i = 0; i < record.product.width / 2; ++i)
+      record.product.c[i] = record.sums[i] + (record.product.add ? record.product.c[i] : 0);
   });
 }
 

@@ -43,6 +43,7 @@ struct Fiber {
   std::unique_ptr<void* []> stack { new void*[kStackWords] };
   void* stack_pointer = nullptr;
   bool finished = false;
+  int arrivals = 0;  ///< At its cluster's barrier.
   std::array<WorkQueue, 3> queues;
 };
 
@@ -60,13 +61,19 @@ struct Handover {
   int generation = 0;
 };
 
-struct Machine {
+/// A block while it runs. The two of a pair run together.
+struct Resident {
   alignas(1024) std::array<std::byte, kSharedBytes> shared{};
-  Position position;
   std::vector<Fiber> fibers;
   std::array<Meeting, kMostWarps> warps;
   std::array<Meeting, 16> barriers;
   std::array<Handover, 16> handovers;
+};
+
+struct Machine {
+  std::array<Resident, 2> residents;
+  unsigned together = 1;
+  Position position;
   const std::function<void()>* kernel = nullptr;
   void* scheduler = nullptr;
   std::uint64_t events = 0;
@@ -75,7 +82,8 @@ struct Machine {
 
 Machine machine;
 
-Fiber& current() { return machine.fibers[machine.position.thread.x]; }
+Resident& resident() { return machine.residents[machine.position.block.x & (machine.together - 1)]; }
+Fiber& current() { return resident().fibers[machine.position.thread.x]; }
 void yield() { deltarelay_switch_stack(&current().stack_pointer, machine.scheduler); }
 
 void run_thread() {
@@ -93,6 +101,7 @@ void start(Fiber& fiber) {
   top[-2] = reinterpret_cast<void*>(&run_thread);
   fiber.stack_pointer = top - 8;
   fiber.finished = false;
+  fiber.arrivals = 0;
   fiber.queues = {};
 }
 
@@ -111,22 +120,34 @@ bool run_warp(int warp) {
   }
 }
 
-void run_block(int threads, bool last_warp_first) {
-  for (int thread = 0; thread < threads; ++thread) start(machine.fibers[thread]);
-  machine.warps = {};
-  machine.barriers = {};
-  machine.handovers = {};
-  const int warps = threads / kLanes;
+/// Runs block `first`, and in a grid of pairs the next one too.
+void run_blocks(unsigned first, const cuda::Grid& grid) {
+  const std::span<Resident> residents = std::span(machine.residents).first(machine.together);
+  for (Resident& each : residents) {
+    if (std::ssize(each.fibers) < grid.threads) each.fibers.resize(grid.threads);
+    for (int thread = 0; thread < grid.threads; ++thread) start(each.fibers[thread]);
+    std::ranges::fill(std::span(each.shared).first(grid.shared_bytes), kUnwritten);
+    each.warps = {};
+    each.barriers = {};
+    each.handovers = {};
+  }
+  const int warps = grid.threads / kLanes;
+  const int all_warps = warps * static_cast<int>(machine.together);
+  const bool last_warp_first = first / machine.together % 2 == 1;
   for (bool finished = false; !finished;) {
     const std::uint64_t before = machine.events;
     finished = true;
-    for (int warp = 0; warp < warps; ++warp) finished = run_warp(last_warp_first ? warps - 1 - warp : warp) && finished;
-    if (!finished && machine.events == before) {
-      throw std::runtime_error("deadlock in block " + std::to_string(machine.position.block.x));
+    for (int turn = 0; turn < all_warps; ++turn) {
+      const int warp = last_warp_first ? all_warps - 1 - turn : turn;
+      machine.position.block.x = first + warp / warps;
+      finished = run_warp(warp % warps) && finished;
     }
+    if (!finished && machine.events == before) throw std::runtime_error("deadlock in block " + std::to_string(first));
   }
-  for (const Handover& handover : machine.handovers) {
-    if (handover.signals != 0) throw std::runtime_error("a signal was never waited for");
+  for (const Resident& each : residents) {
+    for (const Handover& handover : each.handovers) {
+      if (handover.signals != 0) throw std::runtime_error("a signal was never waited for");
+    }
   }
 }
 
@@ -151,27 +172,35 @@ void meet(Meeting& meeting, int threads, Last last) {
 }  // namespace
 
 const Position& position() { return machine.position; }
-std::byte* shared_memory() { return machine.shared.data(); }
+std::byte* shared_memory() { return resident().shared.data(); }
+
+std::uint32_t shared_offset(const void* pointer) {
+  return (static_cast<const std::byte*>(pointer) - machine.residents[0].shared.data()) % sizeof(Resident);
+}
+
+void* at_peer(const void* pointer) {
+  if (machine.together != 2) fail("a block has no peer");
+  return machine.residents[1 - machine.position.block.x % 2].shared.data() + shared_offset(pointer);
+}
 
 void run_grid(const cuda::Grid& grid, const std::function<void()>& kernel) {
   if (grid.shared_bytes > kSharedBytes) throw std::runtime_error("too much shared memory");
   if (grid.threads < kLanes || grid.threads > kMostWarps * kLanes || grid.threads % kLanes != 0) {
     throw std::runtime_error("a block must be 1 to 32 whole warps, got " + std::to_string(grid.threads) + " threads");
   }
-  if (machine.fibers.size() < static_cast<std::size_t>(grid.threads)) machine.fibers.resize(grid.threads);
+  machine.together = grid.cluster == 2 ? 2 : 1;
+  if (grid.blocks % machine.together != 0) throw std::runtime_error("a grid of pairs has an odd block");
   machine.kernel = &kernel;
   machine.position.threads.x = grid.threads;
   machine.position.blocks.x = grid.blocks;
-  const std::span<std::byte> given = std::span(machine.shared).first(grid.shared_bytes);
-  const std::span<std::byte> beyond = std::span(machine.shared).subspan(grid.shared_bytes);
-  std::ranges::fill(beyond, kUnwritten);
-  for (unsigned block = 0; block < grid.blocks; ++block) {
-    machine.position.block.x = block;
-    std::ranges::fill(given, kUnwritten);
-    run_block(grid.threads, block % 2 == 1);
-  }
-  if (std::ranges::count(beyond, kUnwritten) != std::ssize(beyond)) {
-    throw std::runtime_error("a kernel wrote past its shared memory");
+  const std::span<Resident> residents = std::span(machine.residents).first(machine.together);
+  const auto beyond = [&](Resident& each) { return std::span(each.shared).subspan(grid.shared_bytes); };
+  for (Resident& each : residents) std::ranges::fill(beyond(each), kUnwritten);
+  for (unsigned block = 0; block < grid.blocks; block += machine.together) run_blocks(block, grid);
+  for (Resident& each : residents) {
+    if (std::ranges::count(beyond(each), kUnwritten) != std::ssize(beyond(each))) {
+      throw std::runtime_error("a kernel wrote past its shared memory");
+    }
   }
 }
 
@@ -182,25 +211,40 @@ void fail(const char* reason) {
 }
 
 void meet_warp(void* record, void (*combine)(void* const* records)) {
-  Meeting& meeting = machine.warps[machine.position.thread.x / kLanes];
+  Meeting& meeting = resident().warps[machine.position.thread.x / kLanes];
   meeting.records[machine.position.thread.x % kLanes] = record;
   meet(meeting, kLanes, [&] { combine(meeting.records.data()); });
 }
 
 bool meet_barrier(int barrier, int threads, bool vote) {
-  Meeting& meeting = machine.barriers.at(barrier);
+  Meeting& meeting = resident().barriers.at(barrier);
   meeting.votes = meeting.votes && vote;
   meet(meeting, threads, [&] { meeting.result = std::exchange(meeting.votes, true); });
   return meeting.result;
 }
 
+void arrive_in_pair() {
+  ++current().arrivals;
+  ++machine.events;
+}
+
+void wait_for_pair() {
+  if (machine.together != 2) return;
+  const int arrivals = current().arrivals;
+  for (const Resident& each : machine.residents) {
+    for (const Fiber& fiber : std::span(each.fibers).first(machine.position.threads.x)) {
+      wait_until([&] { return fiber.finished || fiber.arrivals >= arrivals; });
+    }
+  }
+}
+
 void signal_handover(int barrier) {
-  Handover& handover = machine.handovers.at(barrier);
+  Handover& handover = resident().handovers.at(barrier);
   arrive(handover, handover.signals);
 }
 
 void await_handover(int barrier) {
-  Handover& handover = machine.handovers.at(barrier);
+  Handover& handover = resident().handovers.at(barrier);
   const int generation = handover.generation;
   arrive(handover, handover.waiters);
   wait_until([&] { return handover.generation != generation; });

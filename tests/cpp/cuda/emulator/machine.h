@@ -24,6 +24,10 @@ struct Position {
 const Position& position();
 /// Full of NaN when a block starts.
 std::byte* shared_memory();
+/// From the start of the shared memory that it points into.
+std::uint32_t shared_offset(const void* pointer);
+/// The same place in the other block of a pair.
+void* at_peer(const void* pointer);
 
 /// Throws unless a block is 1 to 32 whole warps, keeps within its shared memory, and completes every handover.
 void run_grid(const cuda::Grid& grid, const std::function<void()>& kernel);
@@ -35,6 +39,9 @@ void run_grid(const cuda::Grid& grid, const std::function<void()>& kernel);
 void meet_warp(void* record, void (*combine)(void* const* records));
 /// Returns whether all voted true.
 bool meet_barrier(int barrier, int threads, bool vote);
+/// The barrier of a cluster of two blocks, which run together. Those of larger clusters run one after another.
+void arrive_in_pair();
+void wait_for_pair();
 /// A barrier between two warpgroups, of which one only signals and the other waits.
 void signal_handover(int barrier);
 void await_handover(int barrier);

@@ -17,9 +17,7 @@ Layout& shared_memory() {
 
 inline int thread_index() { return static_cast<int>(threadIdx.x); }
 
-inline uint32_t shared_address(const void* pointer) {
-  return static_cast<uint32_t>(static_cast<const std::byte*>(pointer) - emulator::shared_memory());
-}
+inline uint32_t shared_address(const void* pointer) { return emulator::shared_offset(pointer); }
 
 template <class T>
 T opaque(T x) {

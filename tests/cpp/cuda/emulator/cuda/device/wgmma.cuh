@@ -25,6 +25,7 @@ struct WarpgroupProduct {
   bool add;
   bool transpose_a;
   bool transpose_b;
+  int width = 64;  ///< At most 64.
 };
 
 void start_product(const WarpgroupProduct& product);
@@ -32,6 +33,7 @@ void start_product(const WarpgroupProduct& product);
 /// `product` is that of the first 64 columns. The next lie 64 rows down, or in a transposed operand one tile stride on.
 inline void start_products(WarpgroupProduct product, int width, int tile_stride) {
   for (int column = 0; column < width; column += 64) {
+    product.width = std::min(width - column, 64);
     start_product(product);
     product.c += 32;
     product.b += (product.transpose_b ? tile_stride : 64 * 128) / 16;
