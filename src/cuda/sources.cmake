@@ -16,4 +16,5 @@ set(DELTARELAY_CUDA_DECODE_SOURCES delta_rule/decode/kernels.cu delta_rule/decod
 set(DELTARELAY_CUDA_PREFILL_SOURCES delta_rule/prefill/pass.cu)
 set(DELTARELAY_CUDA_UPDATE_SOURCES convolution/update.cu)
 set(DELTARELAY_CUDA_ATTENTION_SOURCES attention/general.cu attention/list_tiles.cu attention/row_kernels.cu)
-set(DELTARELAY_CUDA_HOPPER_ATTENTION_SOURCES attention/hopper/backward.cu attention/hopper/forward.cu)
+set(DELTARELAY_CUDA_HOPPER_ATTENTION_SOURCES
+  attention/hopper/backward.cu attention/hopper/one_pass.cu attention/hopper/forward.cu)

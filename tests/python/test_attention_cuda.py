@@ -20,15 +20,26 @@ def test_many_items_for_each_multiprocessor(sizes, window, much_memory):
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
-def test_a_long_document(dtype, much_memory):
-    check(make_case("cuda", [8192], heads=(2, 1), dtype=dtype, causal=True))
+@pytest.mark.parametrize("sizes", SIZES[1:])
+def test_a_long_document(sizes, dtype, much_memory):
+    check(make_case("cuda", [8192], heads=(2, 1), sizes=sizes, dtype=dtype, causal=True))
 
 
 @pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": (3100, -7), "bottom_right": False}])
-@pytest.mark.parametrize("sizes", [(128, 128), (96, 72)])
+@pytest.mark.parametrize("sizes", [(128, 128), (96, 72), (192, 128), (256, 256), (200, 136)])
 def test_long_packed_documents(sizes, options, much_memory):
-    """Long enough for the backward of one pass."""
+    """Long enough for sums in any order."""
     check(make_case("cuda", [3333, 3001], [3100, 3500], heads=(6, 2), sizes=sizes, padding=9, **options))
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+@pytest.mark.parametrize("heads", [(2, 2), (4, 1), (12, 3)])
+@pytest.mark.parametrize("sizes", SIZES[1:])
+def test_sums_in_a_fixed_order(sizes, heads, dtype, much_memory):
+    """These lengths take one pass in a fixed order, with one, some or all heads of a group in an item."""
+    case = make_case("cuda", [2100, 3, 1300, 900], heads=heads, sizes=sizes, dtype=dtype, padding=70, window=(1200, 0))
+    check(case)
+    assert_same_bits(actual(case), actual(case))
 
 
 @pytest.mark.parametrize("sizes", SIZES)

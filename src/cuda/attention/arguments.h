@@ -1,6 +1,7 @@
 // What the attention kernels take, and the functions that launch them.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "core/integers.h"
@@ -18,6 +19,13 @@ struct Rows {
   int heads = 0;
   int width = 0;
   DType dtype = DType::float32;
+
+  [[nodiscard]] Rows some_heads(int first, int count) const {
+    Rows part = *this;
+    part.data = static_cast<std::byte*>(data) + first * head_stride * element_bytes(dtype);
+    part.heads = count;
+    return part;
+  }
 };
 
 /// float32 [T, H].
@@ -143,24 +151,25 @@ struct Mask {
   std::int64_t column_stride = 0;
 };
 
-/// 16 rows and 64 columns of a sum.
+/// 64 rows and 64 columns of a sum.
 struct alignas(16) Share {
-  float values[16 * 64];
+  float values[64 * 64];
 };
 
-/// A gradient of up to 128 columns while blocks add to it, by the slots of a list of tiles.
+/// A gradient while blocks add to it, by the slots of a list of tiles.
 struct Sums {
-  static constexpr int kColumns = 128;
-  static constexpr int kStrips = 2;
-
   Share* shares = nullptr;
   int heads = 0;
-  int warps = 0;  ///< The rows of a tile, over 16.
+  int halves = 0;  ///< The rows of a tile, over 64.
+  int strips = 0;  ///< The columns, over 64.
 
-  [[nodiscard]] constexpr std::int64_t index(int slot, int head, int warp, int strip) const {
-    return ((static_cast<std::int64_t>(slot) * heads + head) * warps + warp) * kStrips + strip;
+  /// No device has room for 2^31 shares.
+  [[nodiscard]] constexpr int index(int slot, int head, int half, int strip) const {
+    return ((slot * heads + head) * halves + half) * strips + strip;
   }
 };
+
+inline constexpr int kSenders = 4;
 
 /// A kernel keeps a tile of its own side, and streams the other side past it. In each pair, the first tensor is D wide
 /// and the second DV.
@@ -172,12 +181,16 @@ struct PassArguments {
   TileOrder schedule;
   float scale = 1;
   int heads = 0;
-  int group = 0;  ///< Query heads in a key head.
+  int group = 0;           ///< Query heads in a key head.
+  int streamed_heads = 1;  ///< That pass by one item. It divides `group`, and is 1 where the queries stay.
   Mask mask;
   Statistic row_max;                        ///< In a forward.
   Statistic row_sum;                        ///< Likewise.
   const RowConstants* constants = nullptr;  ///< In a backward.
-  Sums sums[3];                             ///< Of dk, dv and dq, in a backward of one pass.
+  Sums sums[3];                             ///< Of dk, dv and dq, in a backward of one pass; see there.
+  /// Where those sums have a fixed order: how far each sender of an item has come, as [slots, H, `kSenders`]. The first
+  /// to reach a share then overwrites it.
+  int* progress = nullptr;
   const Peaks* peaks = nullptr;
 
   [[nodiscard]] constexpr const RowConstants& constants_of(int slot, int head) const {
@@ -187,8 +200,9 @@ struct PassArguments {
 
 void list_tiles(const ListArguments& arguments, void* stream);
 void compute_constants(const ConstantArguments& arguments, void* stream);
-/// Writes `sums`, times `factor`, to result `which` of `pass`, whose tiles they follow.
-void store_sums(const PassArguments& pass, int which, const Sums& sums, float factor, void* stream);
+/// Writes `sums` to result `which` of the pass of `side`, whose tiles they follow. Tiles that meet no
+/// column get zeros.
+void store_sums(const PassArguments& pass, Side side, int which, const Sums& sums, void* stream);
 void merge(const AttentionMerge& arguments, void* stream);
 
 /// The kernels of one family. `gradients` runs once for each side.
@@ -207,9 +221,23 @@ void gradients(const PassArguments& arguments, Side side, int multiprocessors, v
 /// For sm_90, 16-bit types, a positive scale and no explicit mask.
 namespace hopper {
 inline constexpr int kTileRows = 128;
+
+struct Widths {
+  int first;
+  int second;
+};
+
+/// The head sizes of the smallest kernel that holds these.
+constexpr Widths padded(int first, int second) {
+  if (first <= 64 && second <= 64) return {64, 64};
+  if (first <= 192 && second <= 128) return {first <= 128 ? 128 : 192, 128};
+  return {256, 256};
+}
+
 void forward(const PassArguments& arguments, int multiprocessors, void* stream);
 void gradients(const PassArguments& arguments, Side side, int multiprocessors, void* stream);
-/// Adds to all three `sums`, in any order. An item is a tile of keys and one query head. Head sizes are at most 128.
+/// The backward of one pass over tiles of keys, for head sizes above 64. It adds dq to its `sums`. It does the same
+/// with dk and dv, unless an item streams its whole group: then it writes them to `results`.
 void all_gradients(const PassArguments& arguments, int multiprocessors, void* stream);
 }  // namespace hopper
 

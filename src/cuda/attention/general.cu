@@ -188,9 +188,12 @@ DELTARELAY_DEVICE void attend(const PassArguments& pass, Stream<E, Kind::forward
     stream.multiply_pairs(scores, 0);
     scale_rows(scores, {pass.scale, pass.scale});
     stream.hide(scores, block, 0, -kInfinity);
-    const RowValues shrink = softmax.absorb(scores);
-    DELTARELAY_UNROLL
-    for (Strip& strip : output) scale_rows(strip, shrink);
+    if (softmax.observe(scores)) {
+      const RowValues shrink = softmax.follow();
+      DELTARELAY_UNROLL
+      for (Strip& strip : output) scale_rows(strip, shrink);
+    }
+    softmax.weigh(scores);
     OperandStrip<E> weights;
     round_strip(weights, scores);
     stream.add_to(output, weights, 1);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
 
 #include "cuda/backend.h"
@@ -14,8 +15,14 @@ namespace attention {
 
 struct Choice {
   KernelFamily family = KernelFamily::fastest;
-  /// From this mean length of the documents, or of their bands, Hopper's backward may take one pass instead of two.
+  // A call's reach is the mean length of its documents, or the width of their bands. docs/attention-kernels.md has the
+  // sweep that sets these two.
+  /// From this reach on, Hopper's backward takes one pass instead of two.
+  int one_pass_reach = 512;
+  /// From this one on, an item of that pass streams one query head, and sums may take any order if the call allows it.
   int long_reach = 3072;
+  /// That pass takes some key heads at a time where its float32 sums of dq would be larger than this.
+  std::int64_t sum_bytes = std::int64_t{640} << 20;
 };
 
 std::unique_ptr<AttentionKernels> make_kernels(const Choice& choice);

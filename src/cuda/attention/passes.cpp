@@ -49,6 +49,20 @@ Statistic statistic_of(const TensorView& view) {
   return {static_cast<float*>(view.data), view.strides[0], view.strides[1]};
 }
 
+/// The part of a backward's pass that `count` key heads from `first` on make up.
+PassArguments some_heads(PassArguments pass, Side side, int first, int count) {
+  const int own = side == Side::queries ? pass.group : 1;
+  const int streamed = pass.group / own;
+  for (int which = 0; which < 2; ++which) {
+    pass.own[which] = pass.own[which].some_heads(first * own, count * own);
+    pass.results[which] = pass.results[which].some_heads(first * own, count * own);
+    pass.streamed[which] = pass.streamed[which].some_heads(first * streamed, count * streamed);
+  }
+  pass.constants += std::int64_t{first} * pass.group;
+  if (pass.peaks != nullptr) pass.peaks += first;
+  return pass;
+}
+
 /// One forward or backward. Without an execution it launches nothing, and only measures its workspace.
 class Call {
  public:
@@ -56,7 +70,7 @@ class Call {
       : problem_(problem),
         device_(device_properties(problem.q.device.index)),
         family_(choice.family == KernelFamily::fastest && suits_hopper() ? kHopper : kGeneral),
-        long_reach_(choice.long_reach),
+        choice_(choice),
         execution_(execution),
         arena_(execution == nullptr ? Buffer{} : execution->workspace) {}
 
@@ -93,7 +107,7 @@ class Call {
                                       problem_.q.dtype == DType::float16 ? arena_.take<Peaks>(records) : nullptr};
     if (live()) compute_constants(constants, execution_->stream);
 
-    const bool in_one_pass = !params.deterministic && suits_one_pass();
+    const bool in_one_pass = suits_one_pass();
     PassArguments passes[2];
     for (const Side side : {Side::queries, Side::keys}) {
       const int own = static_cast<int>(side);
@@ -110,7 +124,7 @@ class Call {
         family_.gradients(pass, side, device_.multiprocessors, execution_->stream);
       }
     }
-    if (in_one_pass) run_one_pass(passes[0], passes[1]);
+    if (in_one_pass) run_one_pass(passes[0], passes[1], params.deterministic);
     return finish();
   }
 
@@ -123,48 +137,87 @@ class Call {
            problem_.scale >= kSmallestScale;
   }
 
-  /// Clearing and converting the sums of one pass pays only where documents and bands are long.
-  [[nodiscard]] bool suits_one_pass() const {
-    const int size = std::max(problem_.key_dim(), problem_.value_dim());
-    if (&family_ != &kHopper || size <= Sums::kColumns / 2 || size > Sums::kColumns) return false;
-    const auto width = [](const auto& band) { return band.highest - band.lowest; };
-    std::int64_t documents = 0;
-    std::int64_t total_reach = 0;
+  /// The mean length of the documents, or the width of their bands where that is less.
+  [[nodiscard]] std::int64_t reach() const {
+    const auto width = [](const auto& band) { return band.highest - band.lowest + 1; };
     if (problem_.cu_seqlens_q.present()) {
-      documents = problem_.cu_seqlens_q.shape[0] - 1;
-      total_reach = width(problem_.window) < long_reach_ ? 0 : std::min(tokens(Side::queries), tokens(Side::keys));
+      const std::int64_t documents = std::max<std::int64_t>(problem_.cu_seqlens_q.shape[0] - 1, 1);
+      return std::min(std::min(tokens(Side::queries), tokens(Side::keys)) / documents, width(problem_.window));
     }
+    std::int64_t total = 0;
     for (const AttentionSegment& segment : problem_.segments) {
-      ++documents;
-      total_reach += std::max<std::int64_t>(std::min({segment.queries, segment.keys, width(segment)}), 0);
+      total += std::max<std::int64_t>(std::min({segment.queries, segment.keys, width(segment)}), 0);
     }
-    return total_reach > 0 && total_reach >= documents * long_reach_;
+    return total / std::max<std::int64_t>(std::ssize(problem_.segments), 1);
   }
 
-  Sums take_sums(const PassArguments& pass, int heads, int tile_rows) {
-    Sums sums{.heads = heads, .warps = tile_rows / 16};
-    const std::size_t count = sums.index(pass.schedule.slots, 0, 0, 0);
-    sums.shares = arena_.take<Share>(count);
-    if (live()) fill_zero(sums.shares, count * sizeof(Share), execution_->stream);
+  [[nodiscard]] bool suits_one_pass() const {
+    return &family_ == &kHopper && std::max(problem_.key_dim(), problem_.value_dim()) > 64 &&
+           reach() >= choice_.one_pass_reach;
+  }
+
+  Sums take_sums(const PassArguments& pass, int heads, int tile_rows, int width) {
+    Sums sums{.heads = heads, .halves = tile_rows / 64, .strips = width / 64};
+    sums.shares = arena_.take<Share>(static_cast<std::size_t>(pass.schedule.slots) * sums.index(1, 0, 0, 0));
     return sums;
   }
 
-  void run_one_pass(const PassArguments& queries, const PassArguments& keys) {
-    PassArguments pass = keys;
-    pass.sums[0] = take_sums(keys, problem_.key_heads(), hopper::kTileRows);
-    pass.sums[1] = take_sums(keys, problem_.key_heads(), hopper::kTileRows);
-    pass.sums[2] = take_sums(queries, problem_.heads(), kConstantRows);
-    if (!live()) return;
-    pass.accumulate = true;
-    // Few query heads at a time, since their sums must stay in the L2 cache too.
+  /// An item that streams several heads hands on dk and dv less often, but many heads of a long document would crowd
+  /// each other out of the L2 cache. Enough items must be left to go round.
+  [[nodiscard]] int heads_of_an_item(const PassArguments& keys, int key_heads) const {
+    const std::int64_t most_items = std::int64_t{keys.schedule.slots} * key_heads * keys.group;
+    int count = reach() < choice_.long_reach ? keys.group : 1;
+    while (count > 1 && (keys.group % count != 0 || most_items / count < device_.multiprocessors)) --count;
+    return count;
+  }
+
+  /// The most key heads that divide them all, and whose sums of dq stay within the limit; at least one.
+  [[nodiscard]] int key_heads_at_once(const PassArguments& queries, int width) const {
+    const std::int64_t bytes = std::int64_t{queries.schedule.slots} * queries.group * (width / 64 * sizeof(Share));
+    int count = problem_.key_heads();
+    while (count > 1 && (problem_.key_heads() % count != 0 || count * bytes > choice_.sum_bytes)) --count;
+    return count;
+  }
+
+  void run_one_pass(const PassArguments& all_queries, const PassArguments& all_keys, bool deterministic) {
+    const auto [key_width, value_width] = hopper::padded(problem_.key_dim(), problem_.value_dim());
+    const int key_heads = key_heads_at_once(all_queries, key_width);
+    const int heads = key_heads * all_keys.group;
+    PassArguments pass = all_keys;
+    pass.streamed_heads = heads_of_an_item(all_keys, key_heads);
+    const bool sums_keys = pass.streamed_heads < pass.group;
+    if (sums_keys) {
+      pass.sums[0] = take_sums(all_keys, key_heads, hopper::kTileRows, key_width);
+      pass.sums[1] = take_sums(all_keys, key_heads, hopper::kTileRows, value_width);
+      pass.accumulate = true;
+    }
+    pass.sums[2] = take_sums(all_queries, heads, kConstantRows, key_width);
+    // In short documents a fixed order costs no more than clearing the sums.
+    const bool is_ordered = deterministic || reach() < choice_.long_reach;
+    const std::size_t senders = static_cast<std::size_t>(pass.schedule.slots) * heads * kSenders;
+    if (is_ordered) pass.progress = arena_.take<int>(senders);
+    // The tiles of a head wait for each other where the order is fixed, so several heads run side by side.
+    constexpr int kFewestHeads = 4;
     TileOrder& schedule = pass.schedule;
-    schedule.key_heads = problem_.heads();
-    schedule.section = std::min(device_.multiprocessors / schedule.slots + 1, problem_.heads());
-    void* const stream = execution_->stream;
-    if constexpr (kHasHopper) hopper::all_gradients(pass, device_.multiprocessors, stream);
-    store_sums(keys, 0, pass.sums[0], problem_.scale, stream);
-    store_sums(keys, 1, pass.sums[1], 1, stream);
-    store_sums(queries, 0, pass.sums[2], problem_.scale, stream);
+    schedule.key_heads = heads / pass.streamed_heads;
+    schedule.section = std::min(std::max(schedule.section, kFewestHeads), schedule.key_heads);
+
+    for (int first = 0; live() && first < problem_.key_heads(); first += key_heads) {
+      void* const stream = execution_->stream;
+      if (first > 0) fill_zero(schedule.counter, sizeof(int), stream);
+      if (is_ordered) fill_zero(pass.progress, senders * sizeof(int), stream);
+      for (int which = sums_keys ? 0 : 2; !is_ordered && which < 3; ++which) {
+        const int slots = (which == 2 ? all_queries : all_keys).schedule.slots;
+        fill_zero(pass.sums[which].shares, pass.sums[which].index(slots, 0, 0, 0) * sizeof(Share), stream);
+      }
+      if constexpr (kHasHopper) {
+        hopper::all_gradients(some_heads(pass, Side::keys, first, key_heads), device_.multiprocessors, stream);
+      }
+      for (int which = 0; sums_keys && which < 2; ++which) {
+        store_sums(some_heads(all_keys, Side::keys, first, key_heads), Side::keys, which, pass.sums[which], stream);
+      }
+      store_sums(some_heads(all_queries, Side::queries, first, key_heads), Side::queries, 0, pass.sums[2], stream);
+    }
   }
 
   [[nodiscard]] int tokens(Side side) const {
@@ -242,6 +295,7 @@ class Call {
             .scale = problem_.scale,
             .heads = problem_.heads(),
             .group = group,
+            .streamed_heads = side == Side::queries ? 1 : group,
             .mask = {static_cast<const std::uint8_t*>(mask.data), mask.strides[0], mask.strides[row_dim],
                      mask.strides[3 - row_dim]}};
   }
@@ -249,7 +303,7 @@ class Call {
   const AttentionProblem& problem_;
   const DeviceProperties& device_;
   const Family& family_;
-  int long_reach_;
+  const Choice& choice_;
   const Execution* execution_;
   Arena arena_;
   ListArguments list_;

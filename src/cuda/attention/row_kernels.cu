@@ -82,30 +82,29 @@ __global__ void __launch_bounds__(kThreads) constants_kernel(const __grid_consta
 
 struct SumArguments {
   PassArguments pass;
+  Side side;
   int which;
   Sums sums;
-  float factor;
 };
 
-/// A block for each tile and head, and a warp for each share.
+/// A block for each share.
 template <class E>
-__global__ void __launch_bounds__(2 * kThreads) sums_kernel(const __grid_constant__ SumArguments arguments) {
-  const auto& [pass, which, sums, factor] = arguments;
-  const int slot = block_index() / sums.heads;
-  const int head = block_index() % sums.heads;
-  const int warp = warp_index() / Sums::kStrips;
-  const int strip = warp_index() % Sums::kStrips;
-  const WorkTile tile = pass.schedule.tiles[slot];
+__global__ void __launch_bounds__(kWarpgroup) sums_kernel(const __grid_constant__ SumArguments arguments) {
+  const auto& [pass, side, which, sums] = arguments;
+  const int strip = block_index() % sums.strips;
+  const int half = block_index() / sums.strips % sums.halves;
+  const int head = block_index() / (sums.strips * sums.halves) % sums.heads;
+  const WorkTile tile = pass.schedule.tiles[block_index() / (sums.strips * sums.halves * sums.heads)];
   if (tile.band.rows == 0) return;
-  Strip values;
-  read_share(values, sums.shares[sums.index(slot, head, warp, strip)]);
-  float undo = 1;
+  Strip values = {};
+  if (!tile.blocks(sums.halves * kTile, kTile).empty()) read_share(values, sums.shares[block_index()]);
+  float factor = which == 0 ? pass.scale : 1;
   if (!kIsBfloat16<E> && pass.peaks != nullptr) {
-    undo =
-        Gains::of<Float16>(pass.peaks, pass.heads, tile, head, sums.heads == pass.heads ? pass.group : 1).undo(which);
+    factor *=
+        Gains::of<Float16>(pass.peaks, pass.heads, tile, head, side == Side::queries ? pass.group : 1).undo(which);
   }
-  store_result<E>(pass, which, tile.band, tile.first_row + warp * kBlock, head, strip * kTile, values,
-                  {factor * undo, factor * undo});
+  store_result<E>(pass, which, tile.band, tile.first_row + half * kTile + warp_index() * kBlock, head, strip * kTile,
+                  values, {factor, factor});
 }
 
 /// A warp for each token and head.
@@ -162,10 +161,10 @@ void compute_constants(const ConstantArguments& arguments, void* stream) {
   launch(constants_kernel<true>, grid, arguments, stream);
 }
 
-void store_sums(const PassArguments& pass, int which, const Sums& sums, float factor, void* stream) {
+void store_sums(const PassArguments& pass, Side side, int which, const Sums& sums, void* stream) {
   with_element_type(pass.results[which].dtype, [&]<class E>(E) {
-    launch(sums_kernel<E>, {int64_t{pass.schedule.slots} * sums.heads, sums.warps * Sums::kStrips * kWarp, 0},
-           SumArguments{pass, which, sums, factor}, stream);
+    launch(sums_kernel<E>, {sums.index(pass.schedule.slots, 0, 0, 0), kWarpgroup, 0},
+           SumArguments{pass, side, which, sums}, stream);
   });
 }
 

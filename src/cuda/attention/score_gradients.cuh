@@ -83,4 +83,14 @@ DELTARELAY_DEVICE void score_gradients(Operand<E> (&result)[kBlocks], const Bloc
     result[b] = round_to<E>(weights[b] * (grad_weights[b] * gains.differences - queries.dot(b)));
 }
 
+/// The same from a rounded P, which `result` may replace.
+template <class E, int kBlocks, class Queries>
+DELTARELAY_DEVICE void score_gradients(Operand<E> (&result)[kBlocks], const Operand<E> (&weights)[kBlocks],
+                                       const Block (&grad_weights)[kBlocks], const Queries& queries,
+                                       const Gains& gains) {
+  DELTARELAY_UNROLL
+  for (int b = 0; b < kBlocks; ++b)
+    result[b] = round_to<E>(widen(weights[b]) * (grad_weights[b] * gains.differences - queries.dot(b)));
+}
+
 }  // namespace deltarelay::cuda::attention

@@ -1,4 +1,4 @@
-// float32 sums in memory that many blocks add to, kept in the order of a warp's registers.
+// float32 sums in memory that many blocks add to, kept in the order of a warpgroup's registers.
 #pragma once
 
 #include "cuda/attention/arguments.h"
@@ -7,7 +7,7 @@
 namespace deltarelay::cuda::attention {
 
 DELTARELAY_DEVICE float4& vector_of(Share& share, int index) {
-  return reinterpret_cast<float4*>(share.values)[index * kWarp + lane_index()];
+  return reinterpret_cast<float4*>(share.values)[index * kWarpgroup + thread_index() % kWarpgroup];
 }
 
 /// `strip` points at four blocks.

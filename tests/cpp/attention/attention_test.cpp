@@ -114,6 +114,20 @@ TEST_P(AttentionTest, Float16ScoreGradientsBeyondItsRange) {
   EXPECT_TRUE(matches(scene.whole(kernels()), scene.expected(), test.dtype));
 }
 
+TEST_P(AttentionTest, MaximaThatKeepGrowing) {
+  for (const DType dtype : {DType::bfloat16, DType::float16}) {
+    AttentionCase test = packed({20}, {520}, {});
+    test.dtype = dtype;
+    test.heads = 1;
+    Scene scene(test);
+    // The GPU takes the last keys first.
+    Values keys = read_values(scene.problem.k);
+    for (std::size_t index = 0; index < keys.size(); ++index) keys[index] *= 4 - static_cast<double>(index) / 64 / 130;
+    write_values(scene.problem.k, keys);
+    EXPECT_TRUE(matches(scene.whole(kernels()), scene.expected(), test.dtype));
+  }
+}
+
 TEST_P(AttentionTest, GroupedHeadsInEveryLayout) {
   for (const Layout layout : {Layout::row_gaps, Layout::unaligned, Layout::scattered}) {
     AttentionCase test = packed({20}, {33}, kCausal);
@@ -194,33 +208,80 @@ TEST_P(DeviceBoundariesTest, AreClampedAndLeaveOnlyPaddingIfTheyDecrease) {
   EXPECT_TRUE(is_right({70, 80}, {0, 20, 40, 70}, {90, 3, -5, 60}));
 }
 
-TEST(EmulatedHopper, ABackwardOfOnePass) {
-  const auto kernels = cuda::attention::make_kernels({.long_reach = 1});
-  AttentionCase test = packed({150, 0, 20}, {270, 3, 9}, {-140, 0});
+struct OnePassCase {
+  int key_dim;
+  int value_dim;
+  bool deterministic;
+  bool is_long;  ///< Whether the documents count as long.
+
+  friend std::ostream& operator<<(std::ostream& stream, const OnePassCase& test) {
+    return stream << test.key_dim << '_' << test.value_dim << (test.is_long ? "_long" : "_short")
+                  << (test.deterministic ? "_ordered" : "");
+  }
+};
+
+class OnePassTest : public ::testing::TestWithParam<OnePassCase> {
+ protected:
+  static AttentionCase sized(AttentionCase test) {
+    test.key_dim = GetParam().key_dim;
+    test.value_dim = GetParam().value_dim;
+    test.deterministic = GetParam().deterministic;
+    return test;
+  }
+
+  cuda::attention::Choice choice_{.one_pass_reach = 1, .long_reach = GetParam().is_long ? 1 : 1000};
+  std::unique_ptr<AttentionKernels> kernels_ = cuda::attention::make_kernels(choice_);
+};
+
+TEST_P(OnePassTest, GroupedHeadsOnPackedDocuments) {
+  AttentionCase test = sized(packed({150, 0, 20}, {270, 3, 9}, {-140, 0}));
   test.heads = 4;
   test.key_heads = 2;
-  test.key_dim = 128;
-  test.value_dim = 72;
-  test.deterministic = false;
   Scene scene(test);
-  EXPECT_TRUE(matches(scene.whole(*kernels), scene.expected(), test.dtype));
-
-  test.heads = test.key_heads = 1;
-  test.dtype = DType::float16;
-  Scene other(test);
-  const AttentionSegment& first = test.segments[0];
-  const Named got =
-      other.in_parts(*kernels, {{first.part(0, 150, 0, 200)}, {first.part(0, 150, 200, 70), test.segments[2]}});
-  EXPECT_TRUE(matches(got, other.expected(), test.dtype));
-
-  // Its sums show that it ran.
-  const auto bytes = [&](bool deterministic) {
-    const TensorView& q = other.problem.q;
-    return kernels->workspace_bytes({other.problem, {q}, q, q, q, q, false, false, deterministic}, 1);
-  };
-  EXPECT_GT(bytes(false), bytes(true) + 4 * other.problem.q.elements());
+  EXPECT_TRUE(matches(scene.whole(*kernels_), scene.expected(), test.dtype));
 }
 
+TEST_P(OnePassTest, RowsThatMeetNothing) {
+  AttentionCase test = sized(packed({200, 5}, {70, 300}, {-9, 0}));
+  test.heads = 3;
+  Scene scene(test);
+  EXPECT_TRUE(matches(scene.whole(*kernels_), scene.expected(), test.dtype));
+}
+
+TEST_P(OnePassTest, OneKeyHeadAtATime) {
+  AttentionCase test = sized(packed({70}, {130}, kCausal));
+  test.heads = 4;
+  test.key_heads = 2;
+  test.dtype = DType::float16;
+  Scene scene(test);
+  choice_.sum_bytes = 0;
+  const auto kernels = cuda::attention::make_kernels(choice_);
+  EXPECT_TRUE(matches(scene.whole(*kernels), scene.expected(), test.dtype));
+}
+
+TEST_P(OnePassTest, Float16InParts) {
+  AttentionCase test = sized(packed({150, 20}, {270, 9}, {-170, -30}));
+  test.heads = 1;
+  test.dtype = DType::float16;
+  Scene scene(test);
+  const AttentionSegment& first = test.segments[0];
+  const Named got =
+      scene.in_parts(*kernels_, {{first.part(0, 150, 0, 200)}, {first.part(0, 150, 200, 70), test.segments[1]}});
+  EXPECT_TRUE(matches(got, scene.expected(), test.dtype));
+
+  // Its sums show that it ran.
+  const TensorView& q = scene.problem.q;
+  const AttentionBackwardParams params{scene.problem, {q}, q, q, q, q, false, false, test.deterministic};
+  const AttentionKernels& usual = cuda::attention_kernels(cuda::KernelFamily::fastest);
+  EXPECT_GT(kernels_->workspace_bytes(params, 1), usual.workspace_bytes(params, 1) + 4 * q.elements());
+}
+
+constexpr OnePassCase kOnePassCases[] = {{128, 72, false, true},  {96, 128, true, true},  {128, 128, false, false},
+                                         {192, 128, false, true}, {136, 64, true, true},  {192, 104, true, false},
+                                         {256, 256, false, true}, {200, 136, true, true}, {72, 256, false, false}};
+
+INSTANTIATE_TEST_SUITE_P(Emulated, OnePassTest, ::testing::ValuesIn(kOnePassCases),
+                         ::testing::PrintToStringParamName());
 INSTANTIATE_TEST_SUITE_P(Emulated, AttentionTest, ::testing::ValuesIn(emulated_subjects()),
                          ::testing::PrintToStringParamName());
 INSTANTIATE_TEST_SUITE_P(Emulated, DeviceBoundariesTest, ::testing::ValuesIn(emulated_subjects()),

@@ -10,60 +10,95 @@ template <class Sizes>
 struct Forward : Sizes {
   using E = typename Sizes::E;
   static constexpr Side kSide = Side::queries;
-  static constexpr int kColumns = Sizes::kSecond > 128 ? 64 : 128;
+  static constexpr int kColumns = Sizes::kSecond > 128 ? 80 : 128;
   static constexpr int kFirstStages = 2;
   static constexpr int kSecondStages = 2;
-  static constexpr bool kOwnsSecond = false;
-  static constexpr bool kGivesAll = false;
-  static constexpr bool kTakesTurns = true;
+  static constexpr int kOwnStages = Sizes::kFirst <= 128 ? 2 : 1;
 
+  using Scores = Block[kColumns / kBlock];
+  using Weights = Operand<E>[kColumns / kBlock];
   using Output = Block[Sizes::kSecond / kBlock];
+
+  /// Lets the last block go by if only the other warpgroup meets it. Returns those that are left.
+  DELTARELAY_DEVICE static Interval skip_unmet(Worker<Forward>& worker, Interval blocks) {
+    const WorkTile& tile = worker.ticket().tile;
+    const int last_row = tile.first_row + worker.own_row() + kTile - 1;
+    const bool is_met = last_row + tile.band.highest >= tile.first_column(blocks.end - 1, kColumns);
+    if (blocks.size() == 1 || uniform(is_met) != 0) return blocks;
+    const unsigned step = worker.progress.steps++;
+    worker.take_turn();
+    worker.pass_turn();
+    worker.memory.first_pipe.wait(step);
+    worker.memory.first_pipe.release(step);
+    worker.memory.second_pipe.wait(step);
+    worker.memory.second_pipe.release(step);
+    return {blocks.begin, blocks.end - 1};
+  }
+
+  /// Adds the block of `weights` to `output`, and replaces them with those of `block`. Only an edge may need a mask or
+  /// be the last: the softmax bounds the loop, and each branch that it jumps over shows in the time.
+  template <bool kIsEdge>
+  DELTARELAY_DEVICE static void advance(Worker<Forward>& worker, int block, bool is_last, Interval open,
+                                        Softmax& softmax, Weights& weights, Output& output) {
+    Memory<Forward>& memory = worker.memory;
+    const unsigned step = worker.progress.steps++;
+    Scores scores;
+    memory.first_pipe.wait(step + 1);
+    worker.take_turn();
+    begin(output, weights);
+    start_pairs(scores, worker.own_first(), worker.own_row(), worker.first(step + 1));
+    memory.second_pipe.wait(step);
+    begin();
+    start_sum(output, weights, worker.second(step));
+    worker.pass_turn();
+
+    finish<1>(scores);
+    memory.first_pipe.release(step + 1);
+    if constexpr (kIsEdge) {
+      if (is_last) memory.own_pipe.release(worker.progress.own);
+      worker.hide(scores, block, open, -kInfinity);
+    }
+    if (softmax.observe(scores)) {
+      finish(output);
+      scale_rows(output, softmax.follow());
+    }
+    softmax.weigh(scores);
+    finish(output, scores);
+    memory.second_pipe.release(step);
+    round_strip(weights, scores);
+  }
 
   DELTARELAY_DEVICE static void attend(Worker<Forward>& worker, Interval blocks, Softmax& softmax, Output& output) {
     Memory<Forward>& memory = worker.memory;
     unsigned& step = worker.progress.steps;
     const Interval open = worker.open();
-    Block scores[kColumns / kBlock];
-    Operand<E> weights[kColumns / kBlock];
+    Scores scores;
+    Weights weights;
 
     memory.own_pipe.wait(worker.progress.own);
-    const OwnRows<E, Sizes::kFirst> queries(memory.own_first, worker.warp);
     memory.first_pipe.wait(step);
     begin();
-    queries.start_pairs(scores, worker.first(step));
+    start_pairs(scores, worker.own_first(), worker.own_row(), worker.first(step));
     finish(scores);
     memory.first_pipe.release(step);
+    if (blocks.size() == 1) memory.own_pipe.release(worker.progress.own);
     worker.hide(scores, blocks.end - 1, open, -kInfinity);
-    softmax.absorb(scores);
+    softmax.observe(scores);
+    softmax.follow();
+    softmax.weigh(scores);
     round_strip(weights, scores);
 
-    for (int block = blocks.end - 2; block >= blocks.begin; --block, ++step) {
-      memory.first_pipe.wait(step + 1);
-      memory.second_pipe.wait(step);
-      worker.take_turn();
-      begin(output, weights);
-      queries.start_pairs(scores, worker.first(step + 1));
-      start_sum(output, weights, worker.second(step));
-      worker.pass_turn();
-
-      finish<1>(scores);
-      memory.first_pipe.release(step + 1);
-      worker.hide(scores, block, open, -kInfinity);
-      const RowValues shrink = softmax.absorb(scores);
-
-      // After the first blocks, a maximum seldom grows. The branch also keeps the assembler from moving the wait for
-      // the product up before the softmax.
-      pin(scores);
-      if (__ballot_sync(kAllLanes, shrink[0] != 1 || shrink[1] != 1) != 0) {
-        finish(output);
-        scale_rows(output, shrink);
+    for (int block = blocks.end - 2; block >= blocks.begin; --block) {
+      if (block < open.end) {
+        DELTARELAY_NO_UNROLL
+        for (const int lowest = max(open.begin, blocks.begin + 1); block >= lowest; --block) {
+          advance<false>(worker, block, false, open, softmax, weights, output);
+        }
       }
-      finish(output, scores);
-      memory.second_pipe.release(step);
-      round_strip(weights, scores);
+      advance<true>(worker, block, block == blocks.begin, open, softmax, weights, output);
     }
 
-    memory.own_pipe.release(worker.progress.own++);
+    ++worker.progress.own;
     memory.second_pipe.wait(step);
     begin(output, weights);
     start_sum(output, weights, worker.second(step));
@@ -74,9 +109,10 @@ struct Forward : Sizes {
   DELTARELAY_DEVICE static void compute(Worker<Forward>& worker) {
     Softmax softmax(worker.pass.scale);
     Output output = {};
-    if (const Interval blocks = worker.blocks(); !blocks.empty()) attend(worker, blocks, softmax, output);
+    const Interval blocks = worker.blocks();
+    if (!blocks.empty()) attend(worker, skip_unmet(worker, blocks), softmax, output);
     worker.store(1, output, softmax.finish());
-    softmax.store(worker.pass, worker.pass.scale, worker.ticket().tile.band, worker.row(), worker.ticket().head);
+    softmax.store(worker.pass, worker.pass.scale, worker.ticket().tile.band, worker.row(), worker.head());
   }
 };
 

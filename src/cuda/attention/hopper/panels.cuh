@@ -10,36 +10,55 @@
 
 namespace deltarelay::cuda::attention::hopper {
 
-/// `kRows` tokens of one head. The tiles of each 64 columns lie one below the other.
+/// An address over 16. In a pair, its high bits would name the block, and spoil the next field of a descriptor.
+DELTARELAY_DEVICE uint32_t descriptor_address(const void* operand) { return shared_address(operand) % (1U << 18) / 16; }
+
+/// `kRows` tokens of one head, in strips of 64 columns that are swizzled as a `Tile` is.
 template <class E, int kRows, int kColumns>
-struct Panel {
-  Tile<E> tiles[kColumns / kTile][kRows / kTile];
+struct alignas(1024) Panel {
+  static constexpr int kStrips = kColumns / kTile;
+
+  E strips[kStrips][kRows * kTile];
 
   /// The map's last dimension steps by tokens too, and selects the band. So the copy engine takes the rows before a
   /// band for out of bounds and fills them with zeros, as it does with columns past the head size.
-  DELTARELAY_DEVICE void load(const TensorMap& map, int band_begin, int first_row, int head, PhaseBarrier& barrier) {
+  DELTARELAY_DEVICE void load(const TensorMap& map, TileCoordinates at, PhaseBarrier& barrier) {
     DELTARELAY_UNROLL
-    for (int row = 0; row < kRows / kTile; ++row) {
-      DELTARELAY_UNROLL
-      for (int column = 0; column < kColumns / kTile; ++column) {
-        load_tile_async(&tiles[column][row], map, {column * kTile, first_row + row * kTile, head, band_begin}, barrier);
-      }
+    for (int strip = 0; strip < kStrips; ++strip, at.column += kTile) load_tile_async(strips[strip], map, at, barrier);
+  }
+
+  /// Each block of a pair loads every other strip, for both.
+  DELTARELAY_DEVICE void load_with_peer(const TensorMap& map, TileCoordinates at, PhaseBarrier& barrier) {
+    DELTARELAY_UNROLL
+    for (int even = 0; even < kStrips; even += 2) {
+      const int strip = even + rank_in_pair();
+      load_tile_for_pair(strips[strip], map, {strip * kTile, at.row, at.head, at.batch}, barrier);
     }
   }
 
-  [[nodiscard]] DELTARELAY_DEVICE uint32_t address_over_16(int tile_row = 0) const {
-    return shared_address(&tiles[0][tile_row]) / 16;
+  /// A warp's 16 rows from `row` on, as the left side of products.
+  DELTARELAY_DEVICE void read(Operand<E> (&rows)[kColumns / kBlock], int row) const {
+    for_each_block<kColumns / kBlock>([&](int b) {
+      const int offset = Tile<E>::template matrix_offset<false>(row / kBlock, b % kTileBlocks);
+      load_matrices<false>(rows[b].pair, strips[b / kTileBlocks] + offset);
+    });
+  }
+
+  [[nodiscard]] DELTARELAY_DEVICE uint32_t address_over_16(int row = 0, int strip = 0) const {
+    return descriptor_address(this) + (strip * kRows + row) * (kTile * sizeof(E) / 16);
   }
 };
 
-inline TensorMap map_of(const Rows& rows) {
+/// For panels of `panel_rows` rows.
+inline TensorMap map_of(const Rows& rows, uint32_t panel_rows) {
   if (rows.tokens == 0) return {};
   const auto size = [](int count) { return static_cast<uint64_t>(count); };
   const auto token_bytes = static_cast<uint64_t>(2 * rows.token_stride);
   return make_tensor_map({.data = rows.data,
                           .dtype = rows.dtype,
                           .shape = {size(rows.width), size(rows.tokens), size(rows.heads), size(rows.tokens)},
-                          .stride_bytes = {token_bytes, static_cast<uint64_t>(2 * rows.head_stride), token_bytes}});
+                          .stride_bytes = {token_bytes, static_cast<uint64_t>(2 * rows.head_stride), token_bytes},
+                          .tile_rows = panel_rows});
 }
 
 inline constexpr int kTileRowBytes = 2 * kTile;
@@ -52,12 +71,12 @@ struct AlongRows {
   static constexpr int kOffset = kStep / kTileBlocks * kRows * kTileRowBytes + kStep % kTileBlocks * 2 * kBlock;
 };
 
-/// Step `kStep` of a sum down the columns from `kColumn` on.
-template <int kRows, int kStep, int kColumn>
+/// Step `kStep` of a sum down its columns.
+template <int kRows, int kStep>
 struct DownColumns {
   static constexpr bool kTransposed = true;
   static constexpr int kTileStride = kRows * kTileRowBytes;
-  static constexpr int kOffset = kColumn / kTile * kTileStride + kStep * kBlock * kTileRowBytes;
+  static constexpr int kOffset = kStep * kBlock * kTileRowBytes;
 };
 
 /// Calls `visit(step)` with each step below `kSteps` as a constant.
@@ -69,55 +88,57 @@ DELTARELAY_DEVICE void for_each_step(Visitor visit) {
   }
 }
 
-/// A warpgroup's 64 rows of the block's own panel, as the left side of products. They stay in shared memory: the
-/// assembler of CUDA 13.0 can overwrite operands that a loop keeps in registers with those of a later product.
-template <class E, int kColumns>
-class OwnRows {
- public:
-  DELTARELAY_DEVICE OwnRows(const Panel<E, kTileRows, kColumns>& panel, int warp)
-      : address_(panel.address_over_16(warp / 4)) {}
+/// Starts pairs = left right^T over `kSteps` steps, plus pairs where `kAdd`. The arguments are addresses over 16, in
+/// panels of `kLeftRows` rows and of as many as there are columns of pairs.
+template <class E, int kSteps, int kLeftRows, bool kAdd, int kBlocks>
+DELTARELAY_DEVICE void start_steps(Block (&pairs)[kBlocks], uint32_t left, uint32_t right) {
+  constexpr int kRows = kBlocks * kBlock;
+  for_each_step<kSteps>([&](auto step) {
+    constexpr int kStep = decltype(step)::value;
+    start_product<kIsBfloat16<E>, kRows, kAdd || kStep != 0, AlongRows<kLeftRows, kStep>, AlongRows<kRows, kStep>>(
+        reinterpret_cast<float*>(pairs), left, right);
+  });
+}
 
-  /// Starts pairs = these rows times right^T, as one group.
-  template <int kRows>
-  DELTARELAY_DEVICE void start_pairs(Block (&pairs)[kRows / kBlock], const Panel<E, kRows, kColumns>& right) const {
-    const uint32_t address = right.address_over_16();
-    for_each_step<kColumns / kBlock>([&](auto step) {
-      constexpr int kStep = decltype(step)::value;
-      start_product<kIsBfloat16<E>, kRows, kStep != 0, AlongRows<kTileRows, kStep>, AlongRows<kRows, kStep>>(
-          reinterpret_cast<float*>(pairs), address_, address);
-    });
-    commit_products();
-  }
+/// The same with the left side in registers, which spares shared memory a third to half of the product's reads.
+template <class E, int kSteps>
+DELTARELAY_DEVICE void start_steps(Strip& pairs, const Operand<E> (&left)[kSteps], uint32_t right) {
+  for_each_step<kSteps>([&](auto step) {
+    constexpr int kStep = decltype(step)::value;
+    start_product<kIsBfloat16<E>, kTile, kStep != 0, AlongRows<kTile, kStep>>(reinterpret_cast<float*>(pairs),
+                                                                              left[kStep].pair, right);
+  });
+}
 
- private:
-  uint32_t address_;
-};
+/// Starts pairs = (the 64 rows of `left` from `row` on) right^T, as one group.
+template <class E, int kLeftRows, int kRows, int kColumns>
+DELTARELAY_DEVICE void start_pairs(Block (&pairs)[kRows / kBlock], const Panel<E, kLeftRows, kColumns>& left, int row,
+                                   const Panel<E, kRows, kColumns>& right) {
+  start_steps<E, kColumns / kBlock, kLeftRows, false>(pairs, left.address_over_16(row), right.address_over_16());
+  commit_products();
+}
 
 /// Starts result += left right, as one group.
 template <class E, int kRows, int kColumns>
 DELTARELAY_DEVICE void start_sum(Block (&result)[kColumns / kBlock], const Operand<E> (&left)[kRows / kBlock],
                                  const Panel<E, kRows, kColumns>& right) {
-  constexpr int kWidest = 128;
-  constexpr int kParts = (kColumns + kWidest - 1) / kWidest;
   const uint32_t address = right.address_over_16();
-  for_each_step<kRows / kBlock * kParts>([&](auto index) {
-    constexpr int kStep = decltype(index)::value / kParts;
-    constexpr int kColumn = decltype(index)::value % kParts * kWidest;
-    constexpr int kWidth = kColumns - kColumn < kWidest ? kColumns - kColumn : kWidest;
-    start_product<kIsBfloat16<E>, kWidth, true, DownColumns<kRows, kStep, kColumn>>(
-        reinterpret_cast<float*>(result) + kColumn / 2, left[kStep].pair, address);
+  for_each_step<kRows / kBlock>([&](auto step) {
+    constexpr int kStep = decltype(step)::value;
+    start_product<kIsBfloat16<E>, kColumns, true, DownColumns<kRows, kStep>>(reinterpret_cast<float*>(result),
+                                                                             left[kStep].pair, address);
   });
   commit_products();
 }
 
 /// Starts result = left^T right, over the `strip`-th 64 columns of `right`, as one group.
-template <class E, int kRows, int kColumns>
-DELTARELAY_DEVICE void start_transposed(Strip& result, const Panel<E, kRows, kTile>& left,
-                                        const Panel<E, kRows, kColumns>& right, int strip) {
-  const uint32_t left_address = left.address_over_16();
-  const uint32_t right_address = right.address_over_16() + strip * (kRows * kTileRowBytes / 16);
-  for_each_step<kRows / kBlock>([&](auto step) {
-    using Place = DownColumns<kRows, decltype(step)::value, 0>;
+template <class E, int kColumns>
+DELTARELAY_DEVICE void start_transposed(Strip& result, const Tile<E> (&left)[2],
+                                        const Panel<E, 2 * kTile, kColumns>& right, int strip) {
+  const uint32_t left_address = descriptor_address(left);
+  const uint32_t right_address = right.address_over_16(0, strip);
+  for_each_step<2 * kTileBlocks>([&](auto step) {
+    using Place = DownColumns<2 * kTile, decltype(step)::value>;
     start_product<kIsBfloat16<E>, kTile, decltype(step)::value != 0, Place, Place>(reinterpret_cast<float*>(result),
                                                                                    left_address, right_address);
   });

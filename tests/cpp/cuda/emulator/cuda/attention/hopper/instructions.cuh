@@ -17,4 +17,24 @@ inline void add_floats_async(float* destination, const float* source, int bytes)
   });
 }
 
+inline int wait_for_progress(const int* progress, int value) {
+  wait_for_counter(progress, value);
+  return *progress;
+}
+
+inline int rank_in_pair() { return static_cast<int>(blockIdx.x % 2); }
+inline void sync_pair() { emulator::meet_pair(); }
+
+inline PhaseBarrier& at_peer(PhaseBarrier& barrier) { return *static_cast<PhaseBarrier*>(emulator::at_peer(&barrier)); }
+inline void arrive_at_peer(PhaseBarrier& barrier) { at_peer(barrier).arrive(); }
+
+inline void copy_to_peer(void* destination, const void* source, int bytes, PhaseBarrier& barrier) {
+  load_bytes_async(emulator::at_peer(destination), source, bytes, at_peer(barrier));
+}
+
+inline void load_tile_for_pair(void* tile, const TensorMap& map, TileCoordinates at, PhaseBarrier& barrier) {
+  load_tile_async(tile, map, at, barrier);
+  load_tile_async(emulator::at_peer(tile), map, at, at_peer(barrier));
+}
+
 }  // namespace deltarelay::cuda::attention
