@@ -73,6 +73,17 @@ def test_bench_compares_attention_with_pytorch(device, tmp_path, monkeypatch):
     assert attention.Shape((2,), 1, 1, 3, value_size=2).forward_flop() == 2 * 3 * (3 + 2)
 
 
+def test_bench_keeps_the_forward_of_a_peer_without_a_backward(monkeypatch, capsys):
+    monkeypatch.setitem(attention.SHAPES, "cpu", attention.Shape((20,), 1, 1, 8))
+    monkeypatch.setattr(attention, "_sdpa", lambda backend: lambda q, k, v: q.detach() + v.detach())
+    options = "--attention cpu --device cpu --dtypes float32 --repeats 2"
+    assert main(["bench", *options.split()]) == 0
+    (line,) = [line for line in capsys.readouterr().out.splitlines() if "sdpa flash" in line]
+    cells = [cell.strip() for cell in line.split("|")]
+    assert float(cells[4]) > 0
+    assert (cells[6], cells[9].split(":")[0]) == ("", "no backward")
+
+
 def test_bench_compares_decoding_with_a_copy(device, tmp_path, monkeypatch):
     monkeypatch.setitem(decoding.SEQUENCES, device, (1,))
     for name, value in {"SEQUENCES": (130,), "PROMPT": 200, "SINGLE_TOKENS": 2, "VALUE_HEADS": 2}.items():

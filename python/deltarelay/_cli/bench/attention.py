@@ -1,4 +1,4 @@
-"""`deltarelay bench --attention`: softmax attention beside PyTorch's."""
+"""`deltarelay bench --attention`: softmax attention beside PyTorch's and FlashAttention 3."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from itertools import accumulate, product
 from typing import Any, NamedTuple
 
@@ -17,11 +19,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ... import _native
 from ..._attention import varlen_attention
 from ..._context import context_over
+from ..._transport import Messages
 from ..options import ATTENTION_METHODS
 from ..workloads import GPU_SHAPES as DELTA_RULE_SHAPES
 from .implementations import LocalCopy
 from .report import one_line
-from .timing import Timer
+from .timing import Call, Timer
 
 Operation = Callable[[Tensor, Tensor, Tensor], Any]
 
@@ -63,6 +66,8 @@ CPU_SHAPES = {"cpu": Shape((4096,), 8, 2, 128)}
 SHAPES = GPU_SHAPES | LONG_SHAPES | CPU_SHAPES
 
 _DETERMINISTIC = "deterministic"
+# FlashAttention 3 as its repository builds it, and as the wheel fa3-fwd has it.
+_FLASH_ATTENTION_3 = ("flash_attn_interface", "fa3_fwd_interface")
 _HEADER = """\
 Times are in milliseconds; 'both' is forward + backward.
 
@@ -85,15 +90,16 @@ class Row:
 
     def line(self, ours: Row) -> str:
         labels = f"| {self.shape:8} | {self.dtype:8} | {self.implementation:14} |"
-        if self.forward_ms is None or self.both_ms is None:
+        if self.forward_ms is None:
             return f"{labels} failed: {self.error}"
         flop = SHAPES[self.shape].forward_flop() / self.ranks / 1e9
         forward = f"{self.forward_ms:8.3f} | {flop / self.forward_ms:#7.3g}"
-        both = f"{self.both_ms:8.3f} | {3.5 * flop / self.both_ms:#7.3g}"  # A backward needs five products.
-        ratios = ""
-        if self is not ours and ours.forward_ms and ours.both_ms:
-            ratios = f"{self.forward_ms / ours.forward_ms:.2f}, {self.both_ms / ours.both_ms:.2f}"
-        return f"{labels} {forward} | {both} | {ratios:>10} |"
+        both = f"{'':8} | {'':7}"
+        if self.both_ms is not None:
+            both = f"{self.both_ms:8.3f} | {3.5 * flop / self.both_ms:#7.3g}"  # A backward needs five products.
+        pairs = [] if self is ours else [(self.forward_ms, ours.forward_ms), (self.both_ms, ours.both_ms)]
+        ratios = ", ".join(f"{theirs / own:.2f}" for theirs, own in pairs if theirs and own)
+        return f"{labels} {forward} | {both} | {ratios:>10} |" + (f" no backward: {self.error}" if self.error else "")
 
 
 def _sdpa(backend: SDPBackend) -> Operation:
@@ -116,6 +122,17 @@ def _varlen_attn(shape: Shape, cu_seqlens: Tensor) -> Operation:
     return attend
 
 
+def _flash_attention_3(module: str, shape: Shape, cu_seqlens: Tensor) -> Operation:
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Any:
+        peer, longest = import_module(module), max(shape.lengths)
+        options = {"causal": True, "window_size": (-1, -1) if shape.window is None else (shape.window, 0)}
+        if len(shape.lengths) == 1:
+            return peer.flash_attn_func(q[None], k[None], v[None], **options).squeeze(0)
+        return peer.flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, longest, longest, **options)
+
+    return attend
+
+
 def _contenders(shape: Shape, device: str) -> dict[str, Operation]:
     cu_seqlens = shape.cu_seqlens(device)
     contenders: dict[str, Operation] = {
@@ -129,6 +146,8 @@ def _contenders(shape: Shape, device: str) -> dict[str, Operation]:
             contenders["sdpa cudnn"] = _sdpa(SDPBackend.CUDNN_ATTENTION)
     if device == "cuda":
         contenders["varlen_attn"] = _varlen_attn(shape, cu_seqlens)
+        if module := next(filter(find_spec, _FLASH_ATTENTION_3), None):
+            contenders["flash attn 3"] = _flash_attention_3(module, shape, cu_seqlens)
     return contenders
 
 
@@ -146,30 +165,60 @@ def _determinism(wanted: bool) -> Iterator[None]:
         switches.fill_uninitialized_memory = before[1]
 
 
-def _measure(row: Row, operation: Operation, tensors: list[Tensor], timer: Timer) -> None:
+def _calls(row: Row, operation: Operation, tensors: list[Tensor]) -> list[Call]:
+    """The forward, and forward + backward, as far as they run. A peer may build its kernels at the first call."""
     *inputs, grad_output = tensors
     leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+
+    def both() -> object:
+        with _determinism(row.implementation == _DETERMINISTIC):
+            return torch.autograd.grad(operation(*leaves), leaves, grad_output)
+
+    calls: list[Call] = []
     try:
-        torch.autograd.grad(operation(*leaves), leaves, grad_output)  # A peer may build its kernels at the first call.
-        operation(*inputs)
-        row.forward_ms = timer.flushed(lambda: operation(*inputs))
-        row.both_ms = timer.flushed(lambda: torch.autograd.grad(operation(*leaves), leaves, grad_output))
+        for call in (partial(operation, *inputs), both):
+            call()
+            calls.append(call)
     except Exception as error:  # One failure should not cost the other measurements.
         row.error = one_line(error)
+    return calls
 
 
-def _measure_as_rank(row: Row, rank: int, tensors: list[Tensor], timer: Timer) -> None:
+class _NoiseForKeys(LocalCopy):
+    """On keys of zeros the tensor cores would draw less power, and run at a higher clock."""
+
+    def __init__(self, rank: int, size: int, like: Tensor) -> None:
+        super().__init__(rank, size)
+        # Positive, since some of it is read as the softmax's sums.
+        self._noise = torch.randn(2**24, dtype=like.dtype, device=like.device).abs_().view(torch.uint8)
+
+    def exchange(self, sends: Messages, receives: Messages) -> None:
+        super().exchange(sends, [])
+        for _, tensor in receives:
+            for part in tensor.split(len(self._noise)):
+                part.copy_(self._noise[: len(part)])
+
+
+def _calls_as_rank(row: Row, rank: int, tensors: list[Tensor]) -> list[Call]:
     """The row names the method and the ranks that share the shape. Local copies stand for the transfers."""
-    shape, communicator = SHAPES[row.shape], _native.transport_communicator(LocalCopy(rank, row.ranks))
+    shape = SHAPES[row.shape]
+    communicator = _native.transport_communicator(_NoiseForKeys(rank, row.ranks, tensors[1]))
     context = context_over(communicator, shape.cu_seqlens("cpu"), attention_method=row.implementation.split()[0])
     operation = partial(varlen_attention, causal=True, window=(shape.window, None), cp_context=context)
-    _measure(row, operation, [context.shard(tensor, 0) for tensor in tensors], timer)
+    return _calls(row, operation, [context.shard(tensor, 0) for tensor in tensors])
+
+
+def _measure(rivals: list[tuple[Row, list[Call]]], timer: Timer) -> None:
+    for index, field in enumerate(("forward_ms", "both_ms")):
+        able = [(row, calls[index]) for row, calls in rivals if index < len(calls)]
+        for (row, _), milliseconds in zip(able, timer.in_turns([call for _, call in able]), strict=True):
+            setattr(row, field, milliseconds)
 
 
 def report(
     names: list[str], device: str, dtypes: list[str], timer: Timer, as_rank: tuple[int, int] | None
 ) -> list[Row]:
-    """Prints each row as it is measured. No names means the device's shapes."""
+    """Prints each shape's rows once they are measured. No names means the device's shapes."""
     print(_HEADER, flush=True)
     rows = []
     for name, dtype in product(names or (GPU_SHAPES if device == "cuda" else CPU_SHAPES), dtypes):
@@ -179,15 +228,15 @@ def report(
             torch.randn(sum(shape.lengths), *each, dtype=getattr(torch, dtype), device=device)
             for each in ((shape.heads, keys), (shape.key_heads, keys), (shape.key_heads, values), (shape.heads, values))
         ]
-        group: list[Row] = []
+        rivals = []
         for label, operation in _contenders(shape, device).items():
-            group.append(Row(name, dtype, label))
-            with _determinism(label == _DETERMINISTIC):
-                _measure(group[-1], operation, tensors, timer)
-            print(group[-1].line(group[0]), flush=True)
+            row = Row(name, dtype, label)
+            rivals.append((row, _calls(row, operation, tensors)))
         for (rank, ranks), method in product([as_rank] if as_rank else [], ATTENTION_METHODS):
-            group.append(Row(name, dtype, f"{method} {rank}/{ranks}", ranks=ranks))
-            _measure_as_rank(group[-1], rank, tensors, timer)
-            print(group[-1].line(group[0]), flush=True)
-        rows += group
+            row = Row(name, dtype, f"{method} {rank}/{ranks}", ranks=ranks)
+            rivals.append((row, _calls_as_rank(row, rank, tensors)))
+        _measure(rivals, timer)
+        for row, _ in rivals:
+            print(row.line(rivals[0][0]), flush=True)
+            rows.append(row)
     return rows

@@ -46,22 +46,31 @@ class Timer:
 
     def flushed(self, call: Call) -> float:
         """Each call starts with a cold cache. On a GPU, events bracket the whole Python call."""
-        estimate = self.once(call)
-        if estimate > 1e3 * self._seconds:
-            return estimate
-        times, events = [], []
-        for _ in range(self._count(estimate, self._repeats)):
-            self._flush.zero_()
-            if self._gpu:
-                start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-                start.record()
-                call()
-                end.record()
-                events.append((start, end))
-            else:
-                times.append(self.once(call))
+        return self.in_turns([call])[0]
+
+    def in_turns(self, calls: Sequence[Call]) -> list[float]:
+        """As `flushed`, for rivals: they take turns, there and back, so that a drifting clock meets all alike."""
+        estimates = [self.once(call) for call in calls]
+        if not calls or max(estimates) > 1e3 * self._seconds:
+            return estimates
+        readings: list[list[Callable[[], float]]] = [[] for _ in calls]
+        for turn in range(self._count(max(estimates), self._repeats)):
+            for index in range(len(calls))[:: -1 if turn % 2 else 1]:
+                readings[index].append(self._start_flushed(calls[index]))
         self._wait()
-        return statistics.median(times or [start.elapsed_time(end) for start, end in events])
+        return [statistics.median(read() for read in each) for each in readings]
+
+    def _start_flushed(self, call: Call) -> Callable[[], float]:
+        """Returns what gives the time, once the device has finished."""
+        self._flush.zero_()
+        if not self._gpu:
+            milliseconds = self.once(call)
+            return lambda: milliseconds
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        call()
+        end.record()
+        return lambda: start.elapsed_time(end)
 
     def passes(self, forward: Callable[[], Tensor], leaves: Sequence[Tensor]) -> tuple[float, float]:
         """A forward and its backward, each alone and `flushed`."""
