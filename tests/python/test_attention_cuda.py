@@ -37,9 +37,15 @@ def test_long_packed_documents(sizes, options, much_memory):
 @pytest.mark.parametrize("sizes", SIZES[1:])
 def test_sums_in_a_fixed_order(sizes, heads, dtype, much_memory):
     """These lengths take one pass in a fixed order, with one, some or all heads of a group in an item."""
-    case = make_case("cuda", [2100, 3, 1300, 900], heads=heads, sizes=sizes, dtype=dtype, padding=70, window=(1200, 0))
+    case = make_case("cuda", [2900, 2100, 1300], heads=heads, sizes=sizes, dtype=dtype, padding=70, causal=True)
     check(case)
     assert_same_bits(actual(case), actual(case))
+
+
+@pytest.mark.parametrize("sizes", SIZES[1:])
+def test_queries_in_slices(sizes, much_memory):
+    """A document of several slices, and a slice that no document reaches."""
+    check(make_case("cuda", [33000, 17000], [4000, 2500], heads=(2, 1), sizes=sizes, padding=9))
 
 
 @pytest.mark.parametrize("sizes", SIZES)

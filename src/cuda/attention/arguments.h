@@ -191,6 +191,10 @@ struct PassArguments {
   /// Where those sums have a fixed order: how far each sender of an item has come, as [slots, H, `kSenders`]. The first
   /// to reach a share then overwrites it.
   int* progress = nullptr;
+  /// Where that pass takes a launch for each slice of the bands' queries: this slice's blocks, and the most blocks of
+  /// any band, which the first launch finds.
+  Interval slice;
+  std::uint32_t* most_blocks = nullptr;
   const Peaks* peaks = nullptr;
 
   [[nodiscard]] constexpr const RowConstants& constants_of(int slot, int head) const {

@@ -63,6 +63,32 @@ PassArguments some_heads(PassArguments pass, Side side, int first, int count) {
   return pass;
 }
 
+/// What the host knows of a call's bands.
+struct Extent {
+  std::int64_t length = 0;  ///< The mean.
+  std::int64_t width = 0;   ///< The widest.
+  std::int64_t most_queries = 0;
+
+  [[nodiscard]] std::int64_t reach() const { return std::min(length, width); }
+  [[nodiscard]] bool is_window() const { return width < length; }
+};
+
+Extent extent_of(const AttentionProblem& problem) {
+  const auto width = [](const auto& band) { return band.highest - band.lowest + 1; };
+  if (problem.cu_seqlens_q.present()) {
+    const std::int64_t documents = std::max<std::int64_t>(problem.cu_seqlens_q.shape[0] - 1, 1);
+    return {std::min(problem.q.shape[0], problem.k.shape[0]) / documents, width(problem.window), problem.q.shape[0]};
+  }
+  Extent extent;
+  for (const AttentionSegment& segment : problem.segments) {
+    extent.length += std::min(segment.queries, segment.keys);
+    extent.width = std::max(extent.width, width(segment));
+    extent.most_queries = std::max(extent.most_queries, segment.queries);
+  }
+  extent.length /= std::max<std::int64_t>(std::ssize(problem.segments), 1);
+  return extent;
+}
+
 /// One forward or backward. Without an execution it launches nothing, and only measures its workspace.
 class Call {
  public:
@@ -71,6 +97,7 @@ class Call {
         device_(device_properties(problem.q.device.index)),
         family_(choice.family == KernelFamily::fastest && suits_hopper() ? kHopper : kGeneral),
         choice_(choice),
+        extent_(extent_of(problem)),
         execution_(execution),
         arena_(execution == nullptr ? Buffer{} : execution->workspace) {}
 
@@ -137,24 +164,14 @@ class Call {
            problem_.scale >= kSmallestScale;
   }
 
-  /// The mean length of the documents, or the width of their bands where that is less.
-  [[nodiscard]] std::int64_t reach() const {
-    const auto width = [](const auto& band) { return band.highest - band.lowest + 1; };
-    if (problem_.cu_seqlens_q.present()) {
-      const std::int64_t documents = std::max<std::int64_t>(problem_.cu_seqlens_q.shape[0] - 1, 1);
-      return std::min(std::min(tokens(Side::queries), tokens(Side::keys)) / documents, width(problem_.window));
-    }
-    std::int64_t total = 0;
-    for (const AttentionSegment& segment : problem_.segments) {
-      total += std::max<std::int64_t>(std::min({segment.queries, segment.keys, width(segment)}), 0);
-    }
-    return total / std::max<std::int64_t>(std::ssize(problem_.segments), 1);
+  [[nodiscard]] bool suits_one_pass() const {
+    const int size = std::max(problem_.key_dim(), problem_.value_dim());
+    const bool groups_heads = problem_.heads() > problem_.key_heads() && !extent_.is_window();
+    const int factor = groups_heads ? 1 : size > 128 ? 2 : 4;
+    return &family_ == &kHopper && size > 64 && extent_.reach() >= factor * choice_.one_pass_reach;
   }
 
-  [[nodiscard]] bool suits_one_pass() const {
-    return &family_ == &kHopper && std::max(problem_.key_dim(), problem_.value_dim()) > 64 &&
-           reach() >= choice_.one_pass_reach;
-  }
+  [[nodiscard]] bool is_long() const { return extent_.reach() >= choice_.long_reach; }
 
   Sums take_sums(const PassArguments& pass, int heads, int tile_rows, int width) {
     Sums sums{.heads = heads, .halves = tile_rows / 64, .strips = width / 64};
@@ -162,13 +179,27 @@ class Call {
     return sums;
   }
 
-  /// An item that streams several heads hands on dk and dv less often, but many heads of a long document would crowd
-  /// each other out of the L2 cache. Enough items must be left to go round.
+  /// An item that streams several heads waits less for a fixed order, and hands on dk and dv less often. But many heads
+  /// of a long document, or several of a window, crowd each other out of the L2 cache.
   [[nodiscard]] int heads_of_an_item(const PassArguments& keys, int key_heads) const {
+    constexpr int kMostIfLong = 4;
     const std::int64_t most_items = std::int64_t{keys.schedule.slots} * key_heads * keys.group;
-    int count = reach() < choice_.long_reach ? keys.group : 1;
+    int count = extent_.is_window() ? 1 : is_long() ? kMostIfLong : keys.group;
     while (count > 1 && (keys.group % count != 0 || most_items / count < device_.multiprocessors)) --count;
     return count;
+  }
+
+  /// Runs `pass` in so many slices of its queries.
+  void launch_slices(PassArguments pass, int slices, std::size_t senders) const {
+    void* const stream = execution_->stream;
+    const int blocks = choice_.slice_tokens / kConstantRows;
+    if (slices > 1) fill_zero(pass.most_blocks, sizeof *pass.most_blocks, stream);
+    for (int slice = 0; slice < slices; ++slice) {
+      pass.slice = {slice * blocks, (slice + 1) * blocks};
+      if (slice > 0) fill_zero(pass.schedule.counter, sizeof(int), stream);
+      if (pass.progress != nullptr) fill_zero(pass.progress, senders * sizeof(int), stream);
+      if constexpr (kHasHopper) hopper::all_gradients(pass, device_.multiprocessors, stream);
+    }
   }
 
   /// The most key heads that divide them all, and whose sums of dq stay within the limit; at least one.
@@ -183,36 +214,38 @@ class Call {
     const auto [key_width, value_width] = hopper::padded(problem_.key_dim(), problem_.value_dim());
     const int key_heads = key_heads_at_once(all_queries, key_width);
     const int heads = key_heads * all_keys.group;
+    // In short documents a fixed order costs little more than clearing the sums.
+    const bool is_ordered = deterministic || !is_long();
+    const bool is_sliced = is_long() && std::min(extent_.most_queries, extent_.width) > 2 * choice_.slice_tokens;
+    const int slices = is_sliced ? static_cast<int>((extent_.most_queries - 1) / choice_.slice_tokens) + 1 : 1;
+
     PassArguments pass = all_keys;
-    pass.streamed_heads = heads_of_an_item(all_keys, key_heads);
-    const bool sums_keys = pass.streamed_heads < pass.group;
+    pass.streamed_heads = is_ordered ? heads_of_an_item(all_keys, key_heads) : 1;
+    if (is_sliced) pass.most_blocks = arena_.take<std::uint32_t>(1);
+    const bool sums_keys = is_sliced || pass.streamed_heads < pass.group;
     if (sums_keys) {
       pass.sums[0] = take_sums(all_keys, key_heads, hopper::kTileRows, key_width);
       pass.sums[1] = take_sums(all_keys, key_heads, hopper::kTileRows, value_width);
       pass.accumulate = true;
     }
     pass.sums[2] = take_sums(all_queries, heads, kConstantRows, key_width);
-    // In short documents a fixed order costs no more than clearing the sums.
-    const bool is_ordered = deterministic || reach() < choice_.long_reach;
     const std::size_t senders = static_cast<std::size_t>(pass.schedule.slots) * heads * kSenders;
     if (is_ordered) pass.progress = arena_.take<int>(senders);
-    // The tiles of a head wait for each other where the order is fixed, so several heads run side by side.
-    constexpr int kFewestHeads = 4;
+    // In a fixed order the tiles of a head wait for each other, so several heads run side by side.
+    const bool waits_most = is_ordered && pass.streamed_heads == 1 && !extent_.is_window();
+    const int fewest_heads = waits_most && (key_width < 256 || !is_long()) ? 16 : 4;
     TileOrder& schedule = pass.schedule;
     schedule.key_heads = heads / pass.streamed_heads;
-    schedule.section = std::min(std::max(schedule.section, kFewestHeads), schedule.key_heads);
+    schedule.section = std::min(std::max(schedule.section, fewest_heads), schedule.key_heads);
 
     for (int first = 0; live() && first < problem_.key_heads(); first += key_heads) {
       void* const stream = execution_->stream;
       if (first > 0) fill_zero(schedule.counter, sizeof(int), stream);
-      if (is_ordered) fill_zero(pass.progress, senders * sizeof(int), stream);
       for (int which = sums_keys ? 0 : 2; !is_ordered && which < 3; ++which) {
         const int slots = (which == 2 ? all_queries : all_keys).schedule.slots;
         fill_zero(pass.sums[which].shares, pass.sums[which].index(slots, 0, 0, 0) * sizeof(Share), stream);
       }
-      if constexpr (kHasHopper) {
-        hopper::all_gradients(some_heads(pass, Side::keys, first, key_heads), device_.multiprocessors, stream);
-      }
+      launch_slices(some_heads(pass, Side::keys, first, key_heads), slices, senders);
       for (int which = 0; sums_keys && which < 2; ++which) {
         store_sums(some_heads(all_keys, Side::keys, first, key_heads), Side::keys, which, pass.sums[which], stream);
       }
@@ -304,6 +337,7 @@ class Call {
   const DeviceProperties& device_;
   const Family& family_;
   const Choice& choice_;
+  Extent extent_;
   const Execution* execution_;
   Arena arena_;
   ListArguments list_;

@@ -229,7 +229,7 @@ class OnePassTest : public ::testing::TestWithParam<OnePassCase> {
     return test;
   }
 
-  cuda::attention::Choice choice_{.one_pass_reach = 1, .long_reach = GetParam().is_long ? 1 : 1000};
+  cuda::attention::Choice choice_{.one_pass_reach = 0, .long_reach = GetParam().is_long ? 1 : 1000};
   std::unique_ptr<AttentionKernels> kernels_ = cuda::attention::make_kernels(choice_);
 };
 
@@ -246,6 +246,21 @@ TEST_P(OnePassTest, RowsThatMeetNothing) {
   test.heads = 3;
   Scene scene(test);
   EXPECT_TRUE(matches(scene.whole(*kernels_), scene.expected(), test.dtype));
+}
+
+TEST_P(OnePassTest, SlicesOfTheQueries) {
+  choice_.slice_tokens = 64;
+  const auto kernels = cuda::attention::make_kernels(choice_);
+  AttentionCase test = sized(packed({170, 70}, {170, 70}, kCausal));
+  test.heads = GetParam().key_dim < 130 ? 5 : 1;
+  Scene scene(test);
+  // Boundaries on the device leave the host to launch slices that no document reaches.
+  Shape boundaries{0, 170, 240};
+  scene.problem.segments = {};
+  scene.problem.cu_seqlens_q = TensorView::contiguous(boundaries.data(), DType::int64, {}, {3});
+  scene.problem.cu_seqlens_k = scene.problem.cu_seqlens_q;
+  scene.problem.window = kCausal;
+  EXPECT_TRUE(matches(scene.whole(*kernels), scene.expected(), test.dtype));
 }
 
 TEST_P(OnePassTest, OneKeyHeadAtATime) {

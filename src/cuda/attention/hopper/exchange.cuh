@@ -134,8 +134,9 @@ class Sender {
   }
 
   DELTARELAY_DEVICE void send_keys(const Ticket& ticket) {
-    const bool is_first = ticket.streamed_head == ticket.head * pass_.group;
-    if (is_ordered() && !is_first) {
+    const bool leads = ticket.streamed_head == ticket.head * pass_.group;
+    const bool is_first = leads && ticket.blocks.begin == ticket.tile.blocks(kTileRows, kConstantRows).begin;
+    if (is_ordered() && !leads) {
       wait_for_progress(progress_of(ticket.slot, ticket.streamed_head - pass_.streamed_heads), kEnd);
     }
     const int half = Config::kPeers == 2 ? rank_in_pair() : warpgroup_;

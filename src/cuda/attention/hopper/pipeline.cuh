@@ -138,9 +138,11 @@ DELTARELAY_DEVICE int rank_of() {
 /// Every item is drawn, a block's first too: a block that starts late must hold up nothing.
 template <class Config>
 DELTARELAY_DEVICE void draw(const PassArguments& pass, Ticket& ticket) {
+  const bool is_sliced = Config::kGivesAll && pass.most_blocks != nullptr;
+  const bool is_past_all = is_sliced && pass.slice.begin > 0 && pass.slice.begin >= static_cast<int>(*pass.most_blocks);
   for (;;) {
     const int index = draw_number(pass.schedule.counter);
-    if (index >= pass.schedule.items()) {
+    if (is_past_all || index >= pass.schedule.items()) {
       ticket.tile.band.rows = 0;
       return;
     }
@@ -150,6 +152,10 @@ DELTARELAY_DEVICE void draw(const PassArguments& pass, Ticket& ticket) {
     ticket.head = Config::kSide == Side::keys ? ticket.streamed_head / pass.group : item.head;
     ticket.tile = pass.schedule.tiles[item.slot];
     ticket.blocks = ticket.tile.blocks(kTileRows, Config::kColumns);
+    if (is_sliced) {
+      if (pass.slice.begin == 0) atomicMax(pass.most_blocks, static_cast<uint32_t>(ticket.blocks.end));
+      ticket.blocks = {max(ticket.blocks.begin, pass.slice.begin), min(ticket.blocks.end, pass.slice.end)};
+    }
     if (ticket.tile.band.rows != 0 && !(pass.accumulate && ticket.blocks.empty())) return;
   }
 }
