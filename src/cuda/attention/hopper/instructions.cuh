@@ -34,7 +34,7 @@ DELTARELAY_DEVICE int wait_for_progress(const int* progress, int value) {
   return seen;
 }
 
-// For a grid `in_pairs`. A pointer into this block's shared memory names the same place in its peer's.
+// For clusters of two. A pointer into this block's shared memory names the same place in its peer's.
 
 DELTARELAY_DEVICE int rank_in_pair() { return static_cast<int>(blockIdx.x % 2); }
 

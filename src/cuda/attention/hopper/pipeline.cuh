@@ -365,7 +365,7 @@ void launch_config(const PassArguments& pass, int multiprocessors, void* stream)
          {.blocks = int64_t{teams} * Config::kPeers,
           .threads = kThreads,
           .shared_bytes = sizeof(Memory<Config>),
-          .in_pairs = Config::kPeers == 2},
+          .cluster = Config::kPeers},
          arguments, stream);
 }
 

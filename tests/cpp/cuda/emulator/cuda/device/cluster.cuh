@@ -1,5 +1,5 @@
-// Stands in for src/cuda/device/cluster.cuh. Beyond two, a cluster's blocks run one after another, so only its last finds
-// that all have arrived.
+// Stands in for src/cuda/device/cluster.cuh. Beyond two, a cluster's blocks run one after another, so only its last
+// finds that all have arrived.
 #pragma once
 
 #include "machine.h"

@@ -23,7 +23,10 @@ inline int wait_for_progress(const int* progress, int value) {
 }
 
 inline int rank_in_pair() { return static_cast<int>(blockIdx.x % 2); }
-inline void sync_pair() { emulator::meet_pair(); }
+inline void sync_pair() {
+  emulator::arrive_in_pair();
+  emulator::wait_for_pair();
+}
 
 inline PhaseBarrier& at_peer(PhaseBarrier& barrier) { return *static_cast<PhaseBarrier*>(emulator::at_peer(&barrier)); }
 inline void arrive_at_peer(PhaseBarrier& barrier) { at_peer(barrier).arrive(); }
