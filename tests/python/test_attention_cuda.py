@@ -20,15 +20,32 @@ def test_many_items_for_each_multiprocessor(sizes, window, much_memory):
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
-def test_a_long_document(dtype, much_memory):
-    check(make_case("cuda", [8192], heads=(2, 1), dtype=dtype, causal=True))
+@pytest.mark.parametrize("sizes", SIZES[1:])
+def test_a_long_document(sizes, dtype, much_memory):
+    check(make_case("cuda", [8192], heads=(2, 1), sizes=sizes, dtype=dtype, causal=True))
 
 
 @pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": (3100, -7), "bottom_right": False}])
-@pytest.mark.parametrize("sizes", [(128, 128), (96, 72)])
+@pytest.mark.parametrize("sizes", [(128, 128), (96, 72), (192, 128), (256, 256), (200, 136)])
 def test_long_packed_documents(sizes, options, much_memory):
-    """Long enough for the backward of one pass."""
+    """Long enough for sums in any order."""
     check(make_case("cuda", [3333, 3001], [3100, 3500], heads=(6, 2), sizes=sizes, padding=9, **options))
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+@pytest.mark.parametrize("heads", [(2, 2), (4, 1), (12, 3)])
+@pytest.mark.parametrize("sizes", SIZES[1:])
+def test_sums_in_a_fixed_order(sizes, heads, dtype, much_memory):
+    """These lengths take one pass in a fixed order, with one, some or all heads of a group in an item."""
+    case = make_case("cuda", [2900, 2100, 1300], heads=heads, sizes=sizes, dtype=dtype, padding=70, causal=True)
+    check(case)
+    assert_same_bits(actual(case), actual(case))
+
+
+@pytest.mark.parametrize("sizes", SIZES[1:])
+def test_queries_in_slices(sizes, much_memory):
+    """A document of several slices, and a slice that no document reaches."""
+    check(make_case("cuda", [33000, 17000], [4000, 2500], heads=(2, 1), sizes=sizes, padding=9))
 
 
 @pytest.mark.parametrize("sizes", SIZES)
