@@ -11,5 +11,6 @@
 #include "deltarelay/mixer.h"
 #include "deltarelay/norm.h"
 #include "deltarelay/serving.h"
+#include "deltarelay/sparse.h"
 #include "deltarelay/system.h"
 #include "deltarelay/tensor.h"

@@ -16,6 +16,11 @@ inline constexpr std::int64_t kConvolutionWidth = 128;
 /// Of a slot in a pool.
 inline constexpr std::int64_t kConvolutionColumns = 1'024;
 inline constexpr std::int64_t kConvolutionChannels = kHeads * kHeadSize;
+/// The tokens in a group of sparse attention's keys.
+inline constexpr std::int64_t kKeyGroupSize = 128;
+/// The complete groups that a query may choose. Its unfinished one comes on top.
+inline constexpr std::int64_t kChosenGroups = 8'192;
+inline constexpr std::int64_t kIndexerHeads = 128;
 inline constexpr std::int64_t kRanks = 16'384;
 inline constexpr std::int64_t kThreads = 4'096;
 

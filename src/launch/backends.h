@@ -10,6 +10,7 @@
 #include "interface/logprobs_kernels.h"
 #include "interface/mixer_kernels.h"
 #include "interface/norm_kernels.h"
+#include "interface/sparse_kernels.h"
 #include "interface/tensor_kernels.h"
 
 namespace deltarelay {
@@ -23,6 +24,7 @@ struct Backend {
   const NormKernels& norm;
   const LogprobsKernels& logprobs;
   const MixerKernels* mixer = nullptr;  ///< Optional.
+  SparseKernels sparse;
 };
 
 /// Fails unless this build and this machine can run on the argument's device.

@@ -99,6 +99,12 @@ class Launcher {
     if (live_) backend_.attention.run(params, execution_);
   }
 
+  void run(const SelectionParams& params) { run_on_threads(*backend_.sparse.selection, params); }
+  void run(const SparseForwardParams& params) { run_on_threads(*backend_.sparse.forward, params); }
+  void run(const SparseBackwardParams& params) { run_on_threads(*backend_.sparse.backward, params); }
+  void run(const IndexerLossForwardParams& params) { run_on_threads(*backend_.sparse.loss_forward, params); }
+  void run(const IndexerLossBackwardParams& params) { run_on_threads(*backend_.sparse.loss_backward, params); }
+
   void run(const GatedNormForward& call) { run_or_size(backend_.norm, call); }
   void run(const GatedNormBackward& call) { run_or_size(backend_.norm, call); }
   void run(const LogprobsForward& call) { run_or_size(backend_.logprobs, call); }
