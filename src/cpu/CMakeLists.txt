@@ -8,7 +8,8 @@ add_library(deltarelay_cpu OBJECT
   convolution/kernels.cpp convolution/strip.cpp
   delta_rule/decode/kernels.cpp delta_rule/kernels.cpp delta_rule/prefill.cpp delta_rule/schedule.cpp
   logprobs/kernels.cpp
-  norm/kernels.cpp)
+  norm/kernels.cpp
+  sparse/kernels.cpp sparse/schedule.cpp)
 # Compiled once for each instruction set. Each defines a table of kernels; see tables.h.
 set(table_sources
   affine.cpp
@@ -16,7 +17,8 @@ set(table_sources
   convolution/rows.cpp
   delta_rule/decode/step.cpp delta_rule/tasks.cpp
   logprobs/rows.cpp
-  norm/rows.cpp)
+  norm/rows.cpp
+  sparse/tasks.cpp)
 
 target_include_directories(deltarelay_cpu PRIVATE ${PROJECT_BINARY_DIR}/src)
 target_link_libraries(deltarelay_cpu PRIVATE deltarelay_options OpenMP::OpenMP_CXX)

@@ -10,6 +10,7 @@
 #include "cpu/delta_rule/kernels.h"
 #include "cpu/logprobs/kernels.h"
 #include "cpu/norm/kernels.h"
+#include "cpu/sparse/kernels.h"
 #include "cpu/tensor_kernels.h"
 #include "cuda/attention/kernels.h"
 #include "cuda/backend.h"
@@ -83,7 +84,7 @@ Backend backend_for(const Checker& check, Argument argument) {
   return {cpu::delta_rule_kernels(instruction_set),  cpu::tensor_kernels(instruction_set),
           cpu::convolution_kernels(instruction_set), cpu::decode_kernels(instruction_set),
           cpu::attention_kernels(instruction_set),   cpu::norm_kernels(instruction_set),
-          cpu::logprobs_kernels(instruction_set)};
+          cpu::logprobs_kernels(instruction_set), nullptr, cpu::sparse_kernels(instruction_set)};
 }
 
 }  // namespace deltarelay
