@@ -40,7 +40,7 @@ struct Stint {
   DELTARELAY_DEVICE void draw(const Preemption& preemption, int parking_warps) {
     *this = {.block = block_index(), .chain = block_index(), .next_look = kNever};
     if (preemption.queue == nullptr) return;
-    // The first blocks keep their places: the GPU then leaves idle those multiprocessors that share a cache with most.
+    // The first blocks keep the chains that their places in the grid give them.
     const int chains = preemption.gangs * preemption.gang;
     const bool spare = block >= chains;
     const QueueWord word = atomicAdd(preemption.queue, QueueCounts{spare ? 0 : 1, spare ? 1 : 0}.word());
