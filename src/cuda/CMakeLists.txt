@@ -27,7 +27,7 @@ function(deltarelay_add_kernels target)
 endfunction()
 
 deltarelay_add_kernels(deltarelay_cuda_general ${DELTARELAY_CUDA_GENERAL_SOURCES} ${DELTARELAY_CUDA_ATTENTION_SOURCES}
-  ${DELTARELAY_CUDA_CONVOLUTION_SOURCES} ${DELTARELAY_CUDA_ROW_SOURCES} upload.cu)
+  ${DELTARELAY_CUDA_CONVOLUTION_SOURCES} ${DELTARELAY_CUDA_ROW_SOURCES} ${DELTARELAY_CUDA_SPARSE_SOURCES} upload.cu)
 # Most of nvcc's time goes into making PTX, and these kernels need nothing newer than sm_80's. So it is made once, and
 # assembled for each target. Any other form of target, such as `native`, is left to CMake.
 if(architectures MATCHES "^([0-9]+(-real|-virtual)?;?)+$")
@@ -44,7 +44,7 @@ deltarelay_add_kernels(deltarelay_cuda_overlapping ${DELTARELAY_CUDA_UPDATE_SOUR
   ${DELTARELAY_CUDA_PREFILL_SOURCES} ${DELTARELAY_CUDA_FOLD_SOURCES})
 if(with_hopper)
   deltarelay_add_kernels(deltarelay_cuda_hopper
-    ${DELTARELAY_CUDA_HOPPER_SOURCES} ${DELTARELAY_CUDA_HOPPER_ATTENTION_SOURCES})
+    ${DELTARELAY_CUDA_HOPPER_SOURCES} ${DELTARELAY_CUDA_HOPPER_ATTENTION_SOURCES} ${DELTARELAY_CUDA_HOPPER_SPARSE_SOURCES})
   set_target_properties(deltarelay_cuda_hopper PROPERTIES CUDA_ARCHITECTURES OFF)
   target_compile_options(deltarelay_cuda_hopper PRIVATE -gencode=arch=compute_90a,code=sm_90a)
   target_sources(deltarelay_internal PRIVATE ${DELTARELAY_CUDA_HOPPER_HOST_SOURCES})
@@ -52,7 +52,8 @@ else()
   target_compile_definitions(deltarelay_internal PRIVATE DELTARELAY_WITHOUT_HOPPER)
 endif()
 
-target_sources(deltarelay_internal PRIVATE attention/passes.cpp runtime.cpp ${DELTARELAY_CUDA_HOST_SOURCES})
+target_sources(deltarelay_internal PRIVATE attention/passes.cpp sparse/passes.cpp runtime.cpp
+  ${DELTARELAY_CUDA_HOST_SOURCES})
 target_include_directories(deltarelay_internal SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 target_compile_definitions(deltarelay_internal PUBLIC DELTARELAY_HAS_CUDA)
 # By path, since the toolkit's imported targets are not visible outside this folder.

@@ -18,3 +18,5 @@ set(DELTARELAY_CUDA_UPDATE_SOURCES convolution/update.cu)
 set(DELTARELAY_CUDA_ATTENTION_SOURCES attention/general.cu attention/list_tiles.cu attention/row_kernels.cu)
 set(DELTARELAY_CUDA_HOPPER_ATTENTION_SOURCES
   attention/hopper/backward.cu attention/hopper/one_pass.cu attention/hopper/forward.cu)
+set(DELTARELAY_CUDA_SPARSE_SOURCES sparse/attention.cu sparse/loss.cu sparse/selection.cu sparse/lists.cu)
+set(DELTARELAY_CUDA_HOPPER_SPARSE_SOURCES sparse/hopper/scores.cu)

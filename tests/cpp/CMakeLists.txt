@@ -5,6 +5,7 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
   add_subdirectory(cuda)
   add_subdirectory(convolution)
   add_subdirectory(rows)
+  add_subdirectory(sparse)
 endif()
 add_subdirectory(attention)
 

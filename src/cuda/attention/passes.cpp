@@ -2,12 +2,12 @@
 #include <algorithm>
 #include <limits>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "core/arena.h"
 #include "cuda/attention/arguments.h"
 #include "cuda/attention/kernels.h"
+#include "cuda/staging.h"
 #include "deltarelay/error.h"
 
 namespace deltarelay::cuda {
@@ -19,31 +19,6 @@ constexpr Family kHopper = [] {
   if constexpr (kHasHopper) return Family{hopper::kTileRows, hopper::forward, hopper::gradients};
   return kGeneral;
 }();
-
-constexpr int kVectorBytes = 16;
-constexpr int kWidthStep = 8;
-
-bool has_aligned_rows(const TensorView& view) {
-  constexpr std::int64_t kMaxStride = std::int64_t{1} << 38;
-  const auto is_aligned = [&](int dim) {
-    const std::int64_t stride = view.strides[dim];
-    return view.shape[dim] == 1 ||
-           (stride > 0 && stride < kMaxStride && stride * element_bytes(view.dtype) % kVectorBytes == 0);
-  };
-  return view.shape[2] % kWidthStep == 0 && view.strides[2] == 1 && is_aligned(0) && is_aligned(1) &&
-         reinterpret_cast<std::uintptr_t>(view.data) % kVectorBytes == 0;
-}
-
-Rows rows_of(const TensorView& view) {
-  const auto stride = [&](int dim) { return view.shape[dim] == 1 ? view.shape[2] : view.strides[dim]; };
-  return {view.data,
-          stride(0),
-          stride(1),
-          static_cast<int>(view.shape[0]),
-          static_cast<int>(view.shape[1]),
-          static_cast<int>(view.shape[2]),
-          view.dtype};
-}
 
 Statistic statistic_of(const TensorView& view) {
   return {static_cast<float*>(view.data), view.strides[0], view.strides[1]};
@@ -106,24 +81,26 @@ class Call {
     if (problem_.q.shape[0] == 0) return 0;
     take_bands(Side::queries);
     PassArguments pass = pass_of(Side::queries, family_.tile_rows);
-    pass.own[0] = input(problem_.q);
-    pass.streamed[0] = input(problem_.k);
-    pass.streamed[1] = input(problem_.v);
-    pass.results[1] = output(params.result.output, false);
+    pass.own[0] = staging_.input(problem_.q);
+    pass.streamed[0] = staging_.input(problem_.k);
+    pass.streamed[1] = staging_.input(problem_.v);
+    pass.results[1] = staging_.output(params.result.output, false);
     pass.row_max = statistic_of(params.result.row_max);
     pass.row_sum = statistic_of(params.result.row_sum);
     if (live()) family_.forward(pass, device_.multiprocessors, execution_->stream);
-    return finish();
+    staging_.finish();
+    return arena_.bytes();
   }
 
   std::size_t run(const AttentionBackwardParams& params) {
     take_bands(Side::queries);
     take_bands(Side::keys);
-    const Rows sides[2][2] = {{input(problem_.q), input(params.grad_output)}, {input(problem_.k), input(problem_.v)}};
+    const Rows sides[2][2] = {{staging_.input(problem_.q), staging_.input(params.grad_output)},
+                              {staging_.input(problem_.k), staging_.input(problem_.v)}};
     const PassArguments small_tiles = pass_of(Side::queries, kConstantRows);
     const int slots = small_tiles.schedule.slots;
     const std::size_t records = static_cast<std::size_t>(slots) * problem_.heads();
-    const ConstantArguments constants{input(params.result.output),
+    const ConstantArguments constants{staging_.input(params.result.output),
                                       sides[0][1],
                                       statistic_of(params.result.row_max),
                                       statistic_of(params.result.row_sum),
@@ -145,14 +122,15 @@ class Call {
       pass.constants = constants.constants;
       pass.peaks = constants.peaks;
       pass.accumulate = side == Side::keys ? params.accumulate_keys : params.accumulate_queries;
-      pass.results[0] = output(side == Side::keys ? params.grad_k : params.grad_q, pass.accumulate);
-      if (side == Side::keys) pass.results[1] = output(params.grad_v, pass.accumulate);
+      pass.results[0] = staging_.output(side == Side::keys ? params.grad_k : params.grad_q, pass.accumulate);
+      if (side == Side::keys) pass.results[1] = staging_.output(params.grad_v, pass.accumulate);
       if (live() && !in_one_pass && tokens(side) > 0) {
         family_.gradients(pass, side, device_.multiprocessors, execution_->stream);
       }
     }
     if (in_one_pass) run_one_pass(passes[0], passes[1], params.deterministic);
-    return finish();
+    staging_.finish();
+    return arena_.bytes();
   }
 
  private:
@@ -257,27 +235,6 @@ class Call {
     return static_cast<int>((side == Side::queries ? problem_.q : problem_.k).shape[0]);
   }
 
-  /// Other tensors pass through a copy whose rows are padded with zeros.
-  Rows stage(const TensorView& view, bool read, bool written) {
-    if (view.elements() == 0 || has_aligned_rows(view)) return rows_of(view);
-    const std::int64_t width = (view.shape[2] + kWidthStep - 1) / kWidthStep * kWidthStep;
-    const TensorView padded = arena_.take_tensor(view.dtype, view.device, {view.shape[0], view.shape[1], width});
-    if (!live()) return rows_of(padded);
-    const TensorView copy = padded.slice(2, 0, view.shape[2]);
-    if (read && width != view.shape[2]) tensor_kernels().zero(padded, *execution_);
-    if (read) tensor_kernels().copy(copy, view, *execution_);
-    if (written) outputs_.emplace_back(view, copy);
-    return rows_of(padded);
-  }
-
-  Rows input(const TensorView& view) { return stage(view, true, false); }
-  Rows output(const TensorView& view, bool accumulate) { return stage(view, accumulate, true); }
-
-  std::size_t finish() {
-    for (const auto& [view, copy] : outputs_) tensor_kernels().copy(view, copy, *execution_);
-    return arena_.bytes();
-  }
-
   void take_bands(Side side) {
     BandList& list = list_.bands[static_cast<int>(side)];
     if (problem_.cu_seqlens_q.present()) {
@@ -340,8 +297,8 @@ class Call {
   Extent extent_;
   const Execution* execution_;
   Arena arena_;
+  Staging staging_{arena_, execution_};
   ListArguments list_;
-  std::vector<std::pair<TensorView, TensorView>> outputs_;
 };
 
 class Kernels final : public AttentionKernels {

@@ -60,6 +60,7 @@ T atomicCAS(T* place, T expected, T x) {
   return *place == expected ? std::exchange(*place, x) : *place;
 }
 inline void __threadfence() {}
+inline void atomicOr(uint32_t* bits, uint32_t x) { *bits |= x; }
 inline void atomicMax(uint32_t* largest, uint32_t x) { *largest = max(*largest, x); }
 
 inline void __syncthreads() { emulator::meet_barrier(0, static_cast<int>(blockDim.x), true); }
