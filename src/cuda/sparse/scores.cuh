@@ -5,6 +5,7 @@
 #include "cuda/device/launch.cuh"
 #include "cuda/device/tile.cuh"
 #include "cuda/sparse/elements.cuh"
+#include "interface/attention_kernels.h"
 
 namespace deltarelay::cuda::sparse {
 

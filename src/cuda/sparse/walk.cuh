@@ -8,6 +8,7 @@
 #include "cuda/device/dispatch.cuh"
 #include "cuda/device/tile.cuh"
 #include "cuda/sparse/elements.cuh"
+#include "interface/attention_kernels.h"
 
 namespace deltarelay::cuda::sparse {
 
