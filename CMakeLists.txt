@@ -39,9 +39,10 @@ add_library(deltarelay_internal STATIC
   src/core/checker.cpp
   src/core/tensor.cpp
   src/interface/attention_band.cpp
+  src/plan/balance.cpp
   src/plan/layout.cpp
   src/plan/layout_documents.cpp
-  src/plan/attention/attention_balance.cpp
+  src/plan/routes.cpp
   src/plan/attention/attention_plan.cpp
   src/plan/convolution/halo_plan.cpp
   src/plan/delta_rule/costs.cpp
@@ -50,17 +51,19 @@ add_library(deltarelay_internal STATIC
   src/plan/delta_rule/plan_grouped.cpp
   src/plan/delta_rule/plan_recursive_doubling.cpp
   src/plan/delta_rule/planners.cpp
+  src/plan/sparse/sparse_plan.cpp
   src/launch/backends.cpp
   src/parallel/agreement.cpp
   src/parallel/context_state.cpp
   src/parallel/messages.cpp
   src/parallel/options.cpp
   src/parallel/placement.cpp
+  src/parallel/shipment.cpp
   src/parallel/attention/attention_executor.cpp
-  src/parallel/attention/shipment.cpp
   src/parallel/convolution/halo.cpp
   src/parallel/delta_rule/executor.cpp
-  src/parallel/delta_rule/ulysses.cpp)
+  src/parallel/delta_rule/ulysses.cpp
+  src/parallel/sparse/sparse_executor.cpp)
 target_link_libraries(deltarelay_internal PUBLIC deltarelay_options)
 add_subdirectory(src/cpu)
 add_subdirectory(src/cuda)
@@ -92,6 +95,8 @@ add_library(deltarelay SHARED
   src/ops/serving_bound.cpp
   src/ops/slot_values.cpp
   src/ops/slots.cpp
+  src/ops/sparse.cpp
+  src/ops/sparse_checks.cpp
   src/ops/split_prefill.cpp
   src/ops/values.cpp)
 add_library(deltarelay::deltarelay ALIAS deltarelay)

@@ -6,7 +6,7 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   bindings/attention.cpp
   bindings/context.cpp bindings/convolution.cpp bindings/delta_rule.cpp bindings/forecast.cpp bindings/logprobs.cpp
-  bindings/mixer.cpp bindings/module.cpp bindings/norm.cpp bindings/torch_bridge.cpp)
+  bindings/mixer.cpp bindings/module.cpp bindings/norm.cpp bindings/sparse.cpp bindings/torch_bridge.cpp)
 deltarelay_compile_together(_native bindings "^bindings/")
 set_target_properties(nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(_native PRIVATE deltarelay)

@@ -1,6 +1,7 @@
 #include <functional>
 #include <span>
 
+#include "attention_results.h"
 #include "bindings.h"
 #include "deltarelay/attention.h"
 #include "deltarelay/context.h"
@@ -38,19 +39,6 @@ AttentionInputs attention_inputs(const nb::tuple& tensors, const nb::tuple& opti
           .context = context};
 }
 
-AttentionResult result_of(const nb::tuple& result, const char* op) {
-  return {view_of(result[0], op, "output"), view_of(result[1], op, "row_max"), view_of(result[2], op, "row_sum")};
-}
-
-template <class Call>
-nb::tuple run_into(AttentionResult& result, std::span<const std::int64_t> shape, DType dtype, Results results,
-                   const Call& call) {
-  results.tensor(shape, dtype, result.output);
-  results.tensor(shape.first(2), DType::float32, result.row_max);
-  results.tensor(shape.first(2), DType::float32, result.row_sum);
-  return results.run(call);
-}
-
 nb::tuple attention_forward(const nb::tuple& tensors, const nb::tuple& options, const Context* context) {
   AttentionForward call{.inputs = attention_inputs(tensors, options, context)};
   const TensorView& q = call.inputs.q;
@@ -63,13 +51,8 @@ nb::tuple attention_backward(const nb::tuple& tensors, const nb::tuple& options,
                          .result = result_of(result, kAttention),
                          .grad_output = view_of(grad_output, kAttention, "grad_output"),
                          .deterministic = deterministic};
-  const AttentionInputs& inputs = call.inputs;
-  if (!inputs.q.present()) throw_type_error(kAttention, "q", "a tensor", nb::none());
-  Results gradients(Fields::of<"q">(tensors), inputs.q);
-  gradients.like(inputs.q, call.grad_q);
-  gradients.like(inputs.k, call.grad_k);
-  gradients.like(inputs.v, call.grad_v);
-  return gradients.run(call);
+  if (!call.inputs.q.present()) throw_type_error(kAttention, "q", "a tensor", nb::none());
+  return run_for_gradients(Fields::of<"q">(tensors), call);
 }
 
 /// `function` gets the fields of `LatentRows`, in their order.

@@ -12,5 +12,6 @@ void bind_forecast(nanobind::module_& module);
 void bind_logprobs(nanobind::module_& module);
 void bind_mixer(nanobind::module_& module);
 void bind_norm(nanobind::module_& module);
+void bind_sparse(nanobind::module_& module);
 
 }  // namespace deltarelay::python

@@ -64,6 +64,14 @@ class Fields {
     return result;
   }
 
+  template <FieldName Name>
+  [[nodiscard]] std::int64_t required_integer() const {
+    const nb::object value = of<Name>(tuple_);
+    std::int64_t result = 0;
+    if (!nb::try_cast(value, result)) throw_type_error(op_, Name.text.data(), "an integer", value);
+    return result;
+  }
+
  private:
   nb::handle tuple_;
   const char* op_;

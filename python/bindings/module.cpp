@@ -53,4 +53,5 @@ NB_MODULE(_native, module) {  // NOLINT: the macro's own signature
   bind_logprobs(module);
   bind_mixer(module);
   bind_norm(module);
+  bind_sparse(module);
 }

@@ -1,4 +1,4 @@
-"""GDN, KDA, the short convolution and softmax attention on packed documents, split over any number of ranks."""
+"""GDN, KDA, the short convolution and dense and sparse attention on packed documents, split over any ranks."""
 
 from . import compat, fla, hf, megatron, sglang, vllm
 from ._attention import merge_attention, varlen_attention
@@ -14,6 +14,9 @@ from ._mixer.decoding import delta_mixer_step
 from ._mixer.training import delta_mixer
 from ._native import version as __version__
 from ._norm import gated_rms_norm
+from ._sparse.attention import sparse_attention
+from ._sparse.loss import indexer_loss
+from ._sparse.selection import select_keys
 
 __all__ = [
     "Context",
@@ -32,11 +35,14 @@ __all__ = [
     "fused_recurrent_kda",
     "gated_rms_norm",
     "hf",
+    "indexer_loss",
     "keep_attention",
     "latent_attention",
     "megatron",
     "merge_attention",
+    "select_keys",
     "sglang",
+    "sparse_attention",
     "state_gradient_summary",
     "state_summary",
     "target_logprobs",

@@ -216,11 +216,11 @@ def _forward(tensors: Tensors, options: Options, split: Split) -> Result:
     return _attend(tensors, options, split, copy=True)  # A compiled graph reuses the memory of an operator's results.
 
 
-def _fake_forward(tensors: Tensors, *_: Any) -> Result:
+def fake_forward(tensors: Any, *_: Any) -> Result:
     return fake_result(tensors.q, tensors.v.shape[2], tensors.q.dtype)
 
 
-def _fake_backward(tensors: Tensors, *_: Any) -> tuple[Tensor | None, ...]:
+def fake_gradients(tensors: Any, *_: Any) -> tuple[Tensor | None, ...]:
     return fake_like(tensors.q), fake_like(tensors.k), fake_like(tensors.v)
 
 
@@ -237,6 +237,6 @@ def _fake_merge(*arguments: Any) -> Result:
 RESULT = "Tensor output, Tensor row_max, Tensor row_sum"
 _NEXT_RESULT = "Tensor next_output, Tensor next_row_max, Tensor next_row_sum"
 
-define_split("attention", _STRUCTS, "", 3, _forward, _fake_forward, (_save_for_gradients, _gradients))
-define_split("attention_backward", _STRUCTS, f"{RESULT}, Tensor grad_output", 3, _backward, _fake_backward)
+define_split("attention", _STRUCTS, "", 3, _forward, fake_forward, (_save_for_gradients, _gradients))
+define_split("attention_backward", _STRUCTS, f"{RESULT}, Tensor grad_output", 3, _backward, fake_gradients)
 define("merge_attention", (), f"{RESULT}, {_NEXT_RESULT}, bool wide", 3, _merge, _fake_merge)

@@ -34,7 +34,7 @@ class _Pass(AbstractContextManager[None]):
             result = compute()
             self._kept.append((_detached(result), result[0]._version))
             return result
-        if self._calls == len(self._kept) or self._kept[self._calls][0][1].shape != rows:
+        if self._calls == len(self._kept) or self._kept[self._calls][0][0].shape[: len(rows)] != rows:
             raise RuntimeError("keep_attention: the function must repeat its calls of attention, got another one")
         result, version = self._kept[self._calls]
         if result[0]._version != version:
@@ -49,22 +49,24 @@ _CURRENT: ContextVar[_Pass | None] = ContextVar("deltarelay.keep_attention", def
 def keep_attention() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
     """A `context_fn` for `torch.utils.checkpoint.checkpoint` with `use_reentrant=False`.
 
-    Each `varlen_attention` in the function then keeps its output and statistics. When the function runs again it gets
-    those, so it computes nothing and sends nothing.
+    Each `varlen_attention`, `sparse_attention` and `select_keys` in the function then keeps its results. When the
+    function runs again it gets those, so it computes nothing and sends nothing.
     """
     if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None:  # The checkpoint is compiled.
-        contexts: tuple[Any, Any] = create_selective_checkpoint_contexts([torch.ops.deltarelay.attention.default])
+        ops = torch.ops.deltarelay
+        saved = [ops.attention.default, ops.sparse_attention.default, ops.select_keys.default]
+        contexts: tuple[Any, Any] = create_selective_checkpoint_contexts(saved)
         return contexts
     kept: list[tuple[Result, int]] = []
     return _Pass(kept, records=True), _Pass(kept, records=False)
 
 
-def kept_or(q: Any, compute: Callable[[], Result], copy: bool) -> Result:
-    """With `copy`, the caller may overwrite what it gets."""
+def kept_or(q: Any, compute: Callable[[], Result], copy: bool, dims: int = 2) -> Result:
+    """The first result shares `dims` leading sizes with q. With `copy`, the caller may overwrite what it gets."""
     current = _CURRENT.get()
     if current is None or not isinstance(q, Tensor):
         return compute()
-    output, row_max, row_sum = current.result(q.shape[:2], compute)
+    output, row_max, row_sum = current.result(q.shape[:dims], compute)
     return (output.clone(), row_max.clone(), row_sum.clone()) if copy else (output, row_max, row_sum)
 
 

@@ -168,6 +168,26 @@ def attention_backward(
     grad_output: Tensor,
     deterministic: bool,
 ) -> tuple[Tensor, Tensor, Tensor]: ...
+def select_keys(
+    tensors: tuple[Any, ...], options: tuple[Any, ...], context: Context | None
+) -> tuple[Tensor, Tensor | None, Tensor | None]: ...
+def sparse_attention_forward(
+    tensors: tuple[Any, ...], options: tuple[Any, ...], context: Context | None
+) -> tuple[Tensor, Tensor, Tensor]: ...
+
+sparse_attention_backward = attention_backward
+
+def indexer_loss_forward(
+    tensors: tuple[Any, ...], options: tuple[Any, ...], context: Context | None
+) -> tuple[Tensor, Tensor]: ...
+def indexer_loss_backward(
+    tensors: tuple[Any, ...],
+    options: tuple[Any, ...],
+    context: Context | None,
+    statistics: Tensor,
+    grad_loss: Tensor,
+    deterministic: bool,
+) -> tuple[Tensor, Tensor, Tensor | None]: ...
 def latent_attention_forward(
     tensors: tuple[Any, ...], options: tuple[Any, ...], context: Context, expand: Callable[..., None]
 ) -> tuple[Tensor, Tensor, Tensor]: ...

@@ -84,7 +84,8 @@ Backend backend_for(const Checker& check, Argument argument) {
   return {cpu::delta_rule_kernels(instruction_set),  cpu::tensor_kernels(instruction_set),
           cpu::convolution_kernels(instruction_set), cpu::decode_kernels(instruction_set),
           cpu::attention_kernels(instruction_set),   cpu::norm_kernels(instruction_set),
-          cpu::logprobs_kernels(instruction_set), nullptr, cpu::sparse_kernels(instruction_set)};
+          cpu::logprobs_kernels(instruction_set),    nullptr,
+          cpu::sparse_kernels(instruction_set)};
 }
 
 }  // namespace deltarelay

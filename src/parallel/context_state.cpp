@@ -26,4 +26,10 @@ const AttentionPlan& ContextState::attention(const AttentionWindow& window) cons
   return attention_plans_.at(band);
 }
 
+const SparsePlan& ContextState::sparse(std::int64_t reach) const {
+  const std::lock_guard lock(mutex_);
+  if (!sparse_plans_.contains(reach)) sparse_plans_.emplace(reach, SparsePlanner(row_.layout, reach).plan(row_.rank));
+  return sparse_plans_.at(reach);
+}
+
 }  // namespace deltarelay::parallel

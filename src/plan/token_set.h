@@ -76,4 +76,9 @@ class TokenSet {
   std::int64_t size_ = 0;
 };
 
+/// The size of the largest set.
+inline std::int64_t largest(const std::vector<TokenSet>& sets) {
+  return std::ranges::max_element(sets, {}, &TokenSet::size)->size();
+}
+
 }  // namespace deltarelay::parallel

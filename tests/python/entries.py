@@ -23,8 +23,11 @@ _SHAPES = {
 _RECURRENCE = "q k v g beta initial_state cu_seqlens"
 _ROWS = dict.fromkeys(("q", "k", "v", "output"), (6, 2, 4)) | dict.fromkeys(("row_max", "row_sum"), (6, 2))
 _LATENT = {"q": (6, 2, 4), "latent": (6, 4), "weight": (14, 3)}
+_SPARSE = _ROWS | {"index_q": (6, 2, 4), "index_k": (6, 4), "weights": (6, 2)}
 _OWN_SHAPES = {"attention": _ROWS, "latent": _LATENT, "merge": _ROWS, "norm": {"x": (1, 6, 2, 4), "weight": (4,)}}
+_OWN_SHAPES |= {"sparse": _SPARSE, "indexer_loss": _SPARSE, "selection": _SPARSE | {"k": (6, 4)}}
 _INTEGERS = {"cu_seqlens": BOUNDARIES, "state_indices": [1, 0], "targets": [0, 1, 2, 3, 4, -1]}
+_INTEGERS["indices"] = [[0, -1], [0, 1]] * 3
 
 
 def _merge(**part):
@@ -49,6 +52,8 @@ _ENTRIES = {
     "mixer": (partial(deltarelay.delta_mixer, **_WITH_STATE), "qkv g beta gate conv_weight norm_weight A_log"),
     "attention": (partial(deltarelay.varlen_attention, causal=True), "q k v"),
     "latent": (partial(_under_a_context, _latent), "q latent weight"),
+    "sparse": (deltarelay.sparse_attention, "q k v indices"),
+    "indexer_loss": (deltarelay.indexer_loss, "index_q index_k weights q k row_max row_sum"),
     "norm": (deltarelay.gated_rms_norm, "x gate weight"),
     "logprobs": (deltarelay.target_logprobs, "logits targets"),
     "shard": (partial(_under_a_context, deltarelay.Context.shard), "x"),
@@ -65,6 +70,7 @@ _ENTRIES = {
     "summary": (deltarelay.state_summary, "k v g beta cu_seqlens"),
     "gradient_summary": (deltarelay.state_gradient_summary, "q k g beta grad_output"),
     "transitions": (partial(deltarelay.chunk_transitions, chunk_size=4), "k g beta"),
+    "selection": (partial(deltarelay.select_keys, budget=2, return_stats=True), "q k weights"),
     "merge": (_merge, "output row_max row_sum"),
 }
 ENTRIES = list(_ENTRIES)
@@ -76,7 +82,7 @@ def make_tensors(entry, device="cpu"):
 
     def make(name):
         if name in _INTEGERS:
-            return torch.tensor(_INTEGERS[name])
+            return torch.tensor(_INTEGERS[name], dtype=torch.int32 if name == "indices" else torch.int64)
         return torch.rand(shapes[name], generator=generator) * (-0.1 if name == "g" else 1)
 
     return {name: make(name).to(device) for name in _ENTRIES[entry][1].split()}
@@ -88,7 +94,8 @@ def forward(entry, tensors, **options):
 
 
 def leaves_of(entry, tensors):
-    return [x.requires_grad_() for x in tensors.values() if entry in DIFFERENTIABLE and x.is_floating_point()]
+    learned = list(tensors.values())[: 3 if entry == "indexer_loss" else None]
+    return [x.requires_grad_() for x in learned if entry in DIFFERENTIABLE and x.is_floating_point()]
 
 
 def results_and_gradients(entry, tensors, incoming=lambda x: x, **options):

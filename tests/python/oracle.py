@@ -150,3 +150,61 @@ def target_logprobs(logits: Tensor, targets: Tensor) -> Tensor:
     ignored = targets[..., None] < 0
     logprobs = logits.double().masked_fill(ignored, 0).log_softmax(-1)
     return logprobs.gather(-1, targets[..., None].long().clamp_min(0)).masked_fill(ignored, 0)[..., 0]
+
+
+# Sparse attention, on one document. Group g holds the tokens from g * group_size on.
+
+
+def indexer_scores(q: Tensor, k: Tensor, weights: Tensor | None, group_size: int, scale: float | None) -> Tensor:
+    """q: [T, HI, DI]; k: [T, DI]; weights: [T, HI]. Returns [T, groups], with -inf where a group ends after a query."""
+    tokens = torch.arange(len(q), device=q.device)
+    ends = tokens[group_size - 1 :: group_size]
+    products = torch.einsum("thd,gd->thg", q.double(), k.double()[ends]) * (scale or q.shape[-1] ** -0.5)
+    scores = products.relu() if weights is None else products.relu() * weights.double()[..., None]
+    return scores.sum(1).masked_fill(ends > tokens[:, None], -math.inf)
+
+
+def select_keys(scores: Tensor, budget: int, group_size: int, include_tail: bool = True) -> Tensor:
+    """From `indexer_scores`. Returns the indices."""
+    best, has_tail = budget // group_size, include_tail and group_size > 1
+    indices = torch.full((len(scores), best + has_tail), -1, dtype=torch.int32)
+    for token, row in enumerate(scores.tolist()):
+        complete, unfinished = divmod(token + 1, group_size)
+        chosen = sorted(sorted(range(complete), key=lambda group, row=row: -row[group])[:best])
+        chosen += [complete] if has_tail and unfinished else []
+        indices[token, : len(chosen)] = torch.tensor(chosen)
+    return indices.to(scores.device)
+
+
+def _chosen_groups(indices: Tensor) -> Tensor:
+    """bool [T, T], by query and group."""
+    tokens = len(indices)
+    return indices.new_zeros((tokens, tokens + 1), dtype=torch.bool).scatter(1, indices.long() + 1, True)[:, 1:]
+
+
+def _seen_keys(q: Tensor, indices: Tensor | None, group_size: int) -> Tensor:
+    tokens = torch.arange(len(q), device=q.device)
+    causal = tokens <= tokens[:, None]
+    return causal if indices is None else causal & _chosen_groups(indices)[:, tokens // group_size]
+
+
+def sparse_attention(
+    q: Tensor, k: Tensor, v: Tensor, indices: Tensor | None, group_size: int, scale: float | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Like `softmax_attention`. Without indices it is causal."""
+    return softmax_attention(q, k, v, [0, len(q)], [0, len(q)], scale=scale, mask=_seen_keys(q, indices, group_size))
+
+
+def indexer_loss(
+    scores: Tensor, q: Tensor, k: Tensor, indices: Tensor | None, group_size: int, scale: float | None = None
+) -> Tensor:
+    """From `indexer_scores`, and attention's q and k. Returns [T]."""
+    tokens, groups = scores.shape
+    q, k = q.detach().double(), k.detach().double().repeat_interleave(q.shape[1] // k.shape[1], 1)
+    products = torch.einsum("qhd,khd->hqk", q, k) * (q.shape[-1] ** -0.5 if scale is None else scale)
+    by_key = products.masked_fill(~_seen_keys(q, indices, group_size), -math.inf).softmax(-1).nan_to_num().sum(0)
+    counts = scores.isfinite() if indices is None else scores.isfinite() & _chosen_groups(indices)[:, :groups]
+    target = by_key[:, : groups * group_size].reshape(tokens, groups, group_size).sum(-1) * counts
+    target = target / target.sum(-1, keepdim=True).clamp_min(1e-300)
+    predicted = scores.masked_fill(~counts, -1e300).log_softmax(-1).masked_fill(~counts, 0)
+    return (torch.xlogy(target, target) - target * predicted).sum(-1)

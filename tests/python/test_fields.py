@@ -9,6 +9,7 @@ from deltarelay import _attention, _convolution, _logprobs, _native, _norm
 from deltarelay._delta_rule import arguments
 from deltarelay._mixer import arguments as mixer
 from deltarelay._slots import Slots
+from deltarelay._sparse import attention, loss, selection
 
 X, POOL, SLOTS = torch.ones(1, 1, 1, 1), torch.zeros(1, 1, 1, 1), Slots(state_indices=torch.tensor([0]))
 CALLS = {
@@ -28,6 +29,21 @@ CALLS = {
         lambda *structs: _native.attention_forward(*structs, None),
         _attention.Tensors(X[0], X[0], X[0], None, None, None),
         _attention.Options(causal=True, window_left=None, window_right=None, bottom_right=True, scale=None),
+    ),
+    "selection": (
+        lambda *structs: _native.select_keys(*structs, None),
+        selection.Tensors(X[0], X[0, 0], None, None),
+        selection.Options(budget=1, group_size=1, include_tail=True, scale=None, return_stats=False),
+    ),
+    "sparse": (
+        lambda *structs: _native.sparse_attention_forward(*structs, None),
+        attention.Tensors(X[0], X[0], X[0], POOL[0, 0].int(), None),
+        attention.Options(group_size=1, scale=None),
+    ),
+    "indexer_loss": (
+        lambda *structs: _native.indexer_loss_forward(*structs, None),
+        loss.Tensors(X[0], X[0, 0], None, X[0], X[0], X[0, 0], X[0, 0], None, None),
+        loss.Options(group_size=1, index_scale=None, scale=None),
     ),
     "mixer": (
         lambda *structs: _native.mixer_forward(*structs, None, False, False),

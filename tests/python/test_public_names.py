@@ -53,10 +53,15 @@ fused_recurrent_kda(q, k, v, g, beta, A_log=None, dt_bias=None, scale=None, init
     cu_seqlens=None, *, state_indices=None, has_initial_state=None, num_accepted_tokens=None, check_values=False,
     padding_slot=None, draft_states=None, draft_indices=None, draft_parents=None, out=None)
 gated_rms_norm(x, gate, weight, eps=1e-06, activation='silu')
+indexer_loss(index_q, index_k, q, k, row_max, row_sum, indices=None, cu_seqlens=None, *, group_size=1, weights=None,
+    index_scale=None, scale=None, cp_context=None)
 keep_attention()
 latent_attention(q, latent, weight, cu_seqlens=None, *, causal=False, window=(None, None), scale=None,
     return_stats=False, cp_context=None)
 merge_attention(parts)
+select_keys(q, k, budget, cu_seqlens=None, *, group_size=1, weights=None, include_tail=True, scale=None,
+    return_stats=False, cp_context=None)
+sparse_attention(q, k, v, indices, cu_seqlens=None, *, group_size=1, scale=None, return_stats=False, cp_context=None)
 state_gradient_summary(q, k, g, beta, grad_output, scale=None, cu_seqlens=None, *, allow_fade=False,
     check_values=False)
 state_summary(k, v, g, beta, cu_seqlens=None, *, allow_fade=False, check_values=False)

@@ -9,6 +9,7 @@ from torch._subclasses import FakeTensorMode
 from entries import BOUNDARIES, ENTRIES, forward, make_tensors, results_and_gradients
 from ranks import on_contexts
 
+BY_ROW = ["attention", "selection", "sparse", "indexer_loss"]
 kinds = pytest.mark.parametrize("kind", ["meta", "fake", "fake, outside its mode"])
 
 
@@ -34,10 +35,10 @@ def test_alone(device, entry, kind):
 
 @pytest.mark.usefixtures("compiler_on_threads")
 @pytest.mark.parametrize("options", [{"shard_sizes": [6, 0]}, {"layout": "zigzag", "ulysses_degree": 2}], ids=str)
-@pytest.mark.parametrize("entry", ["training", "convolution", "mixer", "attention", "shard", "gather", "share_states"])
+@pytest.mark.parametrize("entry", ["training", "convolution", "mixer", *BY_ROW, "shard", "gather", "share_states"])
 def test_under_a_context(device, entry, options):
     def tensors_of(context, device):
-        dim, tensors = 0 if entry == "attention" else 1, make_tensors(entry, device)
+        dim, tensors = 0 if entry in BY_ROW else 1, make_tensors(entry, device)
         tensors.pop("cu_seqlens", None)
         by_token = [] if entry == "shard" else [name for name, x in tensors.items() if x.shape[dim:][:1] == (6,)]
         return tensors | {name: context.shard(tensors[name], dim) for name in by_token}

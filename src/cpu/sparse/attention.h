@@ -48,7 +48,8 @@ class Forward {
   void run(const PackedKeys& keys, const Work& work, std::int64_t index) {
     const Query query = Query::of(work, index, problem_.documents.group_size);
     list_.choose(work, query);
-    for_each_head_batch(problem_, work.key_head, [&](int first, int heads) { attend(keys, query.token, first, heads); });
+    for_each_head_batch(problem_, work.key_head,
+                        [&](int first, int heads) { attend(keys, query.token, first, heads); });
   }
 
  private:

@@ -43,7 +43,8 @@ Outline outline_of(const IndexerLossProblem& problem) {
 }
 
 Outline outline_of(const SelectionParams& params) {
-  return {.documents = params.documents, .queries = params.indexer.q.shape[0], .indexer_k = params.indexer.k.unsqueeze(1)};
+  return {
+      .documents = params.documents, .queries = params.indexer.q.shape[0], .indexer_k = params.indexer.k.unsqueeze(1)};
 }
 
 Outline outline_of(const SparseForwardParams& params) { return outline_of(params.problem); }
@@ -146,7 +147,8 @@ class KeySide {
 
 /// Returns the bytes of the workspace. Without `run` it does nothing else.
 std::size_t run_pass(const TargetKernels& target, const Outline& outline, std::size_t scratch_bytes,
-                     const Execution& execution, const std::function<void(const PackedKeys&, const Work&, Buffer)>& run) {
+                     const Execution& execution,
+                     const std::function<void(const PackedKeys&, const Work&, Buffer)>& run) {
   Arena arena(execution.workspace);
   const ThreadScratch scratch(arena, scratch_bytes, execution.threads);
   const KeySide side(target, outline, arena, scratch.threads());

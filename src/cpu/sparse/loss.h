@@ -47,7 +47,8 @@ class ScoresAndTargets {
           const Softmax softmax{element(problem_.row_max, query.token, first + head),
                                 element(problem_.row_sum, query.token, first + head)};
           softmax.normalise(weights_[head], count);
-          for (int key = 0; key < count; key += kLanes) store(sums + key, load(sums + key) + load(weights_[head] + key));
+          for (int key = 0; key < count; key += kLanes)
+            store(sums + key, load(sums + key) + load(weights_[head] + key));
         }
       });
     }

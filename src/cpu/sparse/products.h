@@ -59,7 +59,8 @@ DELTARELAY_INLINE void add_block(Rows result, int row, int column, Factors facto
   for_each_sum([&](Vector& sum, int i, int j) { sum = load(result[i] + j); });
   for (int index = begin; index < terms.count; ++index) {
     const float* const term = terms[index];
-    for_each_sum([&](Vector& sum, int i, int j) { sum = multiply_add(splat(factors.at(i, index)), load(term + j), sum); });
+    for_each_sum(
+        [&](Vector& sum, int i, int j) { sum = multiply_add(splat(factors.at(i, index)), load(term + j), sum); });
   }
   for_each_sum([&](const Vector& sum, int i, int j) { store(result[i] + j, sum); });
 }

@@ -101,7 +101,8 @@ struct Softmax {
       maxima = load(scores + index) > maxima ? load(scores + index) : maxima;
     }
     Softmax result;
-    for (int lane = 0; lane < kLanes; ++lane) result.maximum = maxima[lane] > result.maximum ? maxima[lane] : result.maximum;
+    for (int lane = 0; lane < kLanes; ++lane)
+      result.maximum = maxima[lane] > result.maximum ? maxima[lane] : result.maximum;
     Vector sums{};
     for (int index = 0; index < count; index += kLanes) {
       store(scores + index, exponential(load(scores + index) - result.reference()));
@@ -114,7 +115,9 @@ struct Softmax {
   /// Of these scores and others together.
   [[nodiscard]] Softmax with(Softmax other) const {
     Softmax both{other.maximum > maximum ? other.maximum : maximum};
-    const auto restated = [&](Softmax part) { return part.sum * exponential(splat(part.maximum - both.reference()))[0]; };
+    const auto restated = [&](Softmax part) {
+      return part.sum * exponential(splat(part.maximum - both.reference()))[0];
+    };
     both.sum = restated(*this) + restated(other);
     return both;
   }

@@ -62,7 +62,8 @@ std::vector<Task> backward_tasks(std::span<const SparseSegment> segments, std::i
   std::vector<Task> blocks;
   for (const std::span<const SparseSegment> document : documents) {
     // Two passes take about one and a half times the work of one, which pays from a thread's share and a half on.
-    const auto parts = static_cast<int>(std::max<std::int64_t>((2 * queries_in(document) * threads + total) / (2 * total), 1));
+    const auto parts =
+        static_cast<int>(std::max<std::int64_t>((2 * queries_in(document) * threads + total) / (2 * total), 1));
     for (int index = 0; index < parts * key_heads; ++index) {
       tasks.push_back(
           {{.key_head = index / parts, .for_queries = parts == 1, .part = index % parts, .parts = parts}, document});

@@ -2,12 +2,12 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <numeric>
 #include <optional>
 
 #include "parallel/attention/expansion.h"
-#include "parallel/attention/shipment.h"
+#include "parallel/conversion.h"
+#include "parallel/shipment.h"
 
 namespace deltarelay::parallel {
 namespace {
@@ -34,11 +34,6 @@ TensorView rows_of(const TensorView& view, Range rows) { return view.slice(0, ro
 AttentionResult rows_of(AttentionResult result, Range rows) {
   for (const auto part : kResults) result.*part = rows_of(result.*part, rows);
   return result;
-}
-
-TensorView in_float32(TensorView model) {
-  model.dtype = DType::float32;
-  return model;
 }
 
 AttentionProblem problem_of(AttentionProblem problem, const AttentionLaunch& launch) {
@@ -139,8 +134,8 @@ class AttentionExecutor {
     last.to_holders(plan_.queries, query_heads_, params.grad_q, rounded(working.grad_q, params.grad_q.dtype));
     last.run();
     const Range split{plan_.in_place.queries.end, problem_.k.shape[0]};
-    convert(rows_of(params.grad_k, split), rows_of(sums[0], split));
-    if (latent_ == nullptr) convert(rows_of(params.grad_v, split), rows_of(sums[1], split));
+    convert_(rows_of(params.grad_k, split), rows_of(sums[0], split));
+    if (latent_ == nullptr) convert_(rows_of(params.grad_v, split), rows_of(sums[1], split));
   }
 
  private:
@@ -184,7 +179,7 @@ class AttentionExecutor {
     if (!expansion) return;
     const TensorView wide = launcher_.take_like(in_float32(grad_k));
     expansion->contract(wide);
-    convert(grad_k, wide);
+    convert_(grad_k, wide);
   }
 
   /// For the keys of any round, if they are compact.
@@ -300,23 +295,8 @@ class AttentionExecutor {
     TensorView model = source;
     model.dtype = dtype;
     const TensorView result = launcher_.take_like(model);
-    convert(result, source);
+    convert_(result, source);
     return result;
-  }
-
-  /// The merge is the kernel that changes types. Merged with itself at equal weights, a tensor keeps its values.
-  void convert(const TensorView& destination, const TensorView& source) {
-    if (source.elements() == 0) return;
-    if (source.dtype == destination.dtype) return launcher_.copy(destination, source);
-    if (!one_.present()) one_ = launcher_.upload(std::array{std::bit_cast<std::int64_t>(std::array{1.0F, 1.0F})});
-    TensorView ones = in_float32(source.select(2, 0));
-    AttentionResult result{destination, launcher_.take_like(ones), launcher_.take_like(ones)};
-    ones.data = one_.data;
-    ones.strides = {};
-    for_each_column_block(source, [&](const auto& columns) {
-      result.output = columns(destination);
-      launcher_.run(AttentionMerge{{columns(source), ones, ones}, {columns(source), ones, ones}, result});
-    });
   }
 
   const Placement& placement_;
@@ -327,7 +307,7 @@ class AttentionExecutor {
   Launcher& launcher_;
   HeadShares query_heads_;
   HeadShares key_heads_;
-  TensorView one_;
+  Conversion convert_{launcher_};
 };
 
 }  // namespace

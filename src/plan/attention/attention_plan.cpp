@@ -1,7 +1,6 @@
 #include "plan/attention/attention_plan.h"
 
 #include <algorithm>
-#include <map>
 #include <utility>
 
 namespace deltarelay::parallel {
@@ -11,17 +10,8 @@ namespace {
 constexpr std::int64_t kMostGatheredKeys = std::int64_t{1} << 17;
 constexpr std::int64_t kMostGatheredShards = 4;
 
-std::int64_t largest(const std::vector<TokenSet>& sets) {
-  return std::ranges::max_element(sets, {}, &TokenSet::size)->size();
-}
-
 Range queries_in(const AttentionSegment& segment) { return shifted({0, segment.queries}, segment.query_begin); }
 Range keys_in(const AttentionSegment& segment) { return shifted({0, segment.keys}, segment.key_begin); }
-
-bool stays_on(int rank, const Route& route) {
-  const auto is_own = [&](const Parcel& parcel) { return parcel.peer == rank; };
-  return std::ranges::all_of(route.held, is_own) && std::ranges::all_of(route.working, is_own);
-}
 
 /// Narrows a launch to the queries of its segments, which ascend.
 void narrow(AttentionLaunch& launch) {
@@ -58,22 +48,12 @@ TokenSet joined(const TokenSet& first, const TokenSet& second) {
 
 AttentionPlanner::AttentionPlanner(const Layout& layout, int degree, std::optional<AttentionMethod> method,
                                    const AttentionWindow& window)
-    : layout_(layout), degree_(degree), band_(layout, window), decode_tokens_(layout.shards.back().copied_tokens) {
-  const TokenSet decodes({Range{0, decode_tokens_}});
-  std::vector<std::pair<Range, int>> held;
+    : layout_(layout), degree_(degree), band_(layout, window), holders_(layout) {
   std::vector<Range> of_group;
   for (int rank = 0; rank < std::ssize(layout.shards); ++rank) {
-    shards_.push_back(TokenSet(layout.shards[rank].ranges).without(decodes));
-    for (const Range& range : shards_.back().ranges()) {
-      held.emplace_back(range, rank);
-      of_group.push_back(range);
-    }
+    const std::vector<Range>& ranges = holders_.shards()[rank].ranges();
+    of_group.insert(of_group.end(), ranges.begin(), ranges.end());
     if ((rank + 1) % degree == 0) blocks_.emplace_back(std::exchange(of_group, {}));
-  }
-  std::ranges::sort(held, {}, [](const auto& each) { return each.first.begin; });
-  for (const auto& [range, rank] : held) {
-    held_.push_back(range);
-    holders_.push_back(rank);
   }
 
   place_queries(blocks_);
@@ -89,7 +69,7 @@ AttentionPlanner::AttentionPlanner(const Layout& layout, int degree, std::option
     first_keys_.push_back(keys);
     deferred_keys_.emplace_back();
     if (!starts_locally()) continue;
-    const TokenSet& shard = shards_[group];
+    const TokenSet& shard = holders_.shards()[group];
     first_keys_.back() = keys_of(queries_[group].within(shard)).within(keys).within(shard);
     deferred_keys_.back() = joined(keys.without(shard), keys_of(queries_[group].without(shard)).within(keys));
     if (method_ == AttentionMethod::ring && deferred_keys_.back().size() > 0) extra_rounds_ = 1;
@@ -116,26 +96,6 @@ TokenSet AttentionPlanner::keys_in_round(int group, int round) const {
   return steps == 0 ? deferred_keys_[group] : reads_[group].within(blocks_[(group - steps + groups()) % groups()]);
 }
 
-Route AttentionPlanner::route_into(const TokenSet& working) const {
-  std::map<int, std::vector<Range>> rows;
-  for (const Range& wanted : working.ranges()) {
-    for (const Range& range : touching(held_, wanted)) {
-      extend(rows[holders_[&range - held_.data()]], working.rows_of(common(range, wanted)));
-    }
-  }
-  Route route{.working_rows = working.size()};
-  for (auto& [holder, ranges] : rows) route.working.push_back({holder, std::move(ranges)});
-  return route;
-}
-
-void AttentionPlanner::add_held(Route& route, int rank, int group, const TokenSet& working) const {
-  const TokenSet own = working.within(shards_[rank]);
-  if (own.size() == 0) return;
-  std::vector<Range> rows;
-  for (const Range& range : own.ranges()) extend(rows, shifted(shards_[rank].rows_of(range), decode_tokens_));
-  for (int member = 0; member < degree_; ++member) route.held.push_back({group * degree_ + member, rows});
-}
-
 std::vector<AttentionSegment> AttentionPlanner::segments(int group, int round, const TokenSet& keys) const {
   const TokenSet& queries = queries_[group];
   std::vector<AttentionSegment> result;
@@ -155,10 +115,10 @@ std::vector<AttentionSegment> AttentionPlanner::segments(int group, int round, c
   if (!starts_locally() || round > 1) {
     meet(queries, keys);
   } else if (round == 0) {
-    meet(queries.within(shards_[group]), keys);
+    meet(queries.within(holders_.shards()[group]), keys);
   } else {
-    meet(queries.within(shards_[group]), keys.without(first_keys_[group]));
-    meet(queries.without(shards_[group]), keys);
+    meet(queries.within(holders_.shards()[group]), keys.without(first_keys_[group]));
+    meet(queries.without(holders_.shards()[group]), keys);
     std::ranges::stable_sort(result, {}, &AttentionSegment::query_begin);
   }
   return result;
@@ -168,23 +128,24 @@ AttentionPlan AttentionPlanner::plan(int rank) const {
   const int own = rank / degree_;
   const bool is_ring = method_ == AttentionMethod::ring;
   const TokenSet& queries = queries_[own];
-  AttentionPlan plan{
-      .in_place = {.queries = {0, decode_tokens_}}, .queries = route_into(queries), .starts_locally = starts_locally()};
+  AttentionPlan plan{.in_place = {.queries = {0, holders_.decode_tokens()}},
+                     .queries = holders_.route_into(queries),
+                     .starts_locally = starts_locally()};
   std::vector<int> held_blocks;
   for (int group = 0; group < groups(); ++group) {
-    add_held(plan.queries, rank, group, queries_[group]);
-    if (!is_ring || blocks_[group].within(shards_[rank]).size() > 0) held_blocks.push_back(group);
+    holders_.add_held(plan.queries, rank, members(group), queries_[group]);
+    if (!is_ring || blocks_[group].within(holders_.shards()[rank]).size() > 0) held_blocks.push_back(group);
   }
 
-  bool is_alone = degree_ == 1 && stays_on(rank, plan.queries);
+  bool is_alone = degree_ == 1 && plan.queries.stays_on(rank);
   for (int round = 0; round < (is_ring ? groups() + extra_rounds_ : std::min(groups(), 2)); ++round) {
     const TokenSet keys = keys_in_round(own, round);
-    Route route = route_into(keys);
+    Route route = holders_.route_into(keys);
     for (const int block : held_blocks) {
       const int reader = is_ring ? (block + std::max(round - extra_rounds_, 0)) % groups() : block;
-      add_held(route, rank, reader, keys_in_round(reader, round));
+      holders_.add_held(route, rank, members(reader), keys_in_round(reader, round));
     }
-    is_alone = is_alone && stays_on(rank, route);
+    is_alone = is_alone && route.stays_on(rank);
     const std::vector<AttentionSegment> pairs = segments(own, round, keys);
     plan.rounds.push_back({std::move(route), launches(pairs, queries.size(), false, round == 0),
                            launches(pairs, queries.size(), true, round == 0)});

@@ -8,24 +8,12 @@
 #include <optional>
 #include <vector>
 
-#include "plan/attention/attention_balance.h"
+#include "plan/balance.h"
+#include "plan/routes.h"
 
 namespace deltarelay::parallel {
 
 enum class AttentionMethod : std::uint8_t { allgather, ring };
-
-/// Rows of a tensor on this rank, whose other end is on `peer`. That may be this rank.
-struct Parcel {
-  int peer = 0;
-  std::vector<Range> rows;
-};
-
-/// How the workers' tensors are filled from the shards. Results and gradients take the same way back.
-struct Route {
-  std::int64_t working_rows = 0;
-  std::vector<Parcel> held;     ///< Rows of this rank's shard, by worker.
-  std::vector<Parcel> working;  ///< Rows of this rank's working tensor, by holder.
-};
 
 /// Segments that one kernel can take together. Their queries count from the start of `queries`.
 struct AttentionLaunch {
@@ -66,18 +54,14 @@ class AttentionPlanner {
   [[nodiscard]] bool starts_locally() const { return degree_ == 1 && groups() > 1; }
   [[nodiscard]] int groups() const { return static_cast<int>(blocks_.size()); }
   [[nodiscard]] TokenSet keys_in_round(int group, int round) const;
-  [[nodiscard]] Route route_into(const TokenSet& working) const;
-  void add_held(Route& route, int rank, int group, const TokenSet& working) const;
+  [[nodiscard]] Range members(int group) const { return shifted({0, degree_}, std::int64_t{group} * degree_); }
   [[nodiscard]] std::vector<AttentionSegment> segments(int group, int round, const TokenSet& keys) const;
 
   const Layout& layout_;
   int degree_;
   AttentionMethod method_ = AttentionMethod::allgather;
   PackedBand band_;
-  std::int64_t decode_tokens_;
-  std::vector<TokenSet> shards_;  ///< By rank, without the decodes.
-  std::vector<Range> held_;       ///< The ranges of all shards, ascending.
-  std::vector<int> holders_;      ///< The rank of each of those.
+  Holders holders_;
   // By group: the keys that it starts with, its queries, and all the keys that those see.
   std::vector<TokenSet> blocks_;
   std::vector<TokenSet> queries_;

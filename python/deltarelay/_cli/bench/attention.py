@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
@@ -12,7 +11,6 @@ from itertools import accumulate, product
 from typing import Any, NamedTuple
 
 import torch
-import torch.utils.deterministic
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -24,7 +22,7 @@ from ..options import ATTENTION_METHODS
 from ..workloads import GPU_SHAPES as DELTA_RULE_SHAPES
 from .implementations import LocalCopy
 from .report import one_line
-from .timing import Call, Timer
+from .timing import Call, Timer, determinism
 
 Operation = Callable[[Tensor, Tensor, Tensor], Any]
 
@@ -151,27 +149,13 @@ def _contenders(shape: Shape, device: str) -> dict[str, Operation]:
     return contenders
 
 
-@contextmanager
-def _determinism(wanted: bool) -> Iterator[None]:
-    """Without the filling of new memory that PyTorch adds in this mode."""
-    switches: Any = torch.utils.deterministic
-    before = torch.are_deterministic_algorithms_enabled(), switches.fill_uninitialized_memory
-    torch.use_deterministic_algorithms(wanted)
-    switches.fill_uninitialized_memory = False
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(before[0])
-        switches.fill_uninitialized_memory = before[1]
-
-
 def _calls(row: Row, operation: Operation, tensors: list[Tensor]) -> list[Call]:
     """The forward, and forward + backward, as far as they run. A peer may build its kernels at the first call."""
     *inputs, grad_output = tensors
     leaves = [tensor.detach().requires_grad_() for tensor in inputs]
 
     def both() -> object:
-        with _determinism(row.implementation == _DETERMINISTIC):
+        with determinism(row.implementation == _DETERMINISTIC):
             return torch.autograd.grad(operation(*leaves), leaves, grad_output)
 
     calls: list[Call] = []

@@ -20,7 +20,7 @@ import torch
 from ... import _native
 from ..options import chosen_device, positive
 from ..workloads import CPU_SHAPES, FURTHER_SHAPES, GPU_SHAPES, REGIMES, Shape, make_inputs
-from . import attention, convolution, decoding, implementations, planning, report, row_ops, serving
+from . import attention, convolution, decoding, implementations, planning, report, row_ops, serving, sparse
 from .implementations import PEER_DISTRIBUTIONS, Operation
 from .report import Row
 from .timing import Call, Floor, Timer
@@ -34,6 +34,7 @@ _DELTA_RULE_OPTIONS = (
 # Which of those each reads.
 _OTHER_MODES = {
     "attention": ("as_rank",),
+    "sparse": (),
     "decode": ("peers",),
     "convolution": (),
     "norm": (),
@@ -71,8 +72,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     instead("--norm", action="store_true", help="time gated_rms_norm against a copy instead")
     instead("--logprobs", action="store_true", help="time target_logprobs against a copy instead")
     instead("--attention", nargs="*", choices=attention.SHAPES, metavar="SHAPE", help="time varlen_attention instead")
+    instead("--sparse", nargs="*", choices=sparse.SHAPES, metavar="SHAPE", help="time sparse attention instead")
     instead("--decode", action="store_true", help="time decoding, and on a GPU an engine's calls, instead")
     instead("--planning", action="store_true", help="time building a context for 1,024 ranks instead")
+    add("--tokens", nargs="+", type=positive, help="for --sparse: the lengths of its document; default: each shape's")
+    add("--no-flex", action="store_true", help="for --sparse: leave out FlexAttention, which takes long to compile")
     add("--no-fade", action="store_true", help="pass allow_fade=False")
     add("--batch-invariant", action="store_true", help="also time with batch_invariant=True")
     add("--as-rank", type=_rank_of, metavar="R/P", help="also time as rank R of P, with local copies for transfers")
@@ -95,6 +99,8 @@ def _refuse_unread_options(arguments: argparse.Namespace) -> None:
         unread = [name for name in _DELTA_RULE_OPTIONS if name not in reads and getattr(arguments, name)]
         if getattr(arguments, mode) not in (None, False) and unread:
             raise ValueError(f"--{unread[0].replace('_', '-')} has no effect with --{mode}")
+    if arguments.sparse is None and (arguments.tokens or arguments.no_flex):
+        raise ValueError(f"--{'tokens' if arguments.tokens else 'no-flex'} has no effect without --sparse")
     if "vllm" in (arguments.peers or ()) and not arguments.decode:
         raise ValueError("the peer vllm has no effect without --decode")
 
@@ -229,7 +235,7 @@ def run(arguments: argparse.Namespace) -> int:
 
         setting = _setting(arguments, floor)
         print("; ".join(f"{key}: {value}" for key, value in setting.items()))
-        rows: list[Row | attention.Row | convolution.Row | decoding.Row | planning.Row | row_ops.Row | serving.Row] = []
+        rows: list[Any] = []
         try:
             if arguments.planning:
                 rows += (plans := planning.rows(timer))
@@ -241,6 +247,10 @@ def run(arguments: argparse.Namespace) -> int:
                 )
                 rows += timed
                 return int(any(row.error and row.is_ours() for row in timed))
+            if arguments.sparse is not None:
+                flex = arguments.device == "cuda" and not arguments.no_flex
+                rows += sparse.rows(arguments.sparse, arguments.tokens, arguments.device, arguments.dtypes, timer, flex)
+                return int(any(row.errors and row.implementation == "deltarelay" for row in rows))
             if arguments.decode:
                 print(f"Times are in milliseconds.\n\n{decoding.HEADER}")
                 for step in decoding.rows(arguments.device, arguments.dtypes, "fla" in arguments.peers, timer, floor):

@@ -5,15 +5,32 @@ from __future__ import annotations
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import torch
+import torch.utils.deterministic
 from torch import Tensor
 
 Call = Callable[[], object]
 
 _FLUSH_BYTES = 256 * 2**20
 _CPU_FLOP_PER_TOKEN_AND_HEAD = 107e3  # The forward at K = V = 128, in chunks of 16. A backward is twice that.
+
+
+@contextmanager
+def determinism(wanted: bool) -> Iterator[None]:
+    """Without the filling of new memory that PyTorch adds in this mode."""
+    switches: Any = torch.utils.deterministic
+    before = torch.are_deterministic_algorithms_enabled(), switches.fill_uninitialized_memory
+    torch.use_deterministic_algorithms(wanted)
+    switches.fill_uninitialized_memory = False
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before[0])
+        switches.fill_uninitialized_memory = before[1]
 
 
 class Timer:

@@ -9,7 +9,7 @@
 
 #include "launch/launcher.h"
 #include "parallel/placement.h"
-#include "plan/attention/attention_plan.h"
+#include "plan/routes.h"
 
 namespace deltarelay::parallel {
 

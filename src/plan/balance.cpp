@@ -1,4 +1,4 @@
-#include "plan/attention/attention_balance.h"
+#include "plan/balance.h"
 
 #include <algorithm>
 #include <numeric>

@@ -1,4 +1,4 @@
-#include "parallel/attention/shipment.h"
+#include "parallel/shipment.h"
 
 #include <algorithm>
 #include <utility>
