@@ -171,7 +171,8 @@ def loss(case, function=indexer_loss, **overrides):
 def assert_best(case, got):
     """The indices have the oracle's form, and differ from its only between scores within rounding of each other."""
     want = case.tensors["indices"]
-    assert got.dtype == torch.int32 and torch.equal(got < 0, want < 0)
+    assert got.dtype == torch.int32
+    assert torch.equal(got < 0, want < 0)
     assert ((got[:, 1:] > got[:, :-1]) | (got[:, 1:] == -1)).all()
     for document in case.having(got=got).documents():
         scores = torch.nn.functional.pad(scores_of(document), (0, 1), value=-torch.inf)

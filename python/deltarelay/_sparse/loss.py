@@ -61,8 +61,8 @@ def indexer_loss(
 ) -> Tensor:
     """KL(p || softmax(scores)) for each query, over the groups that `select_keys` scores.
 
-    p is attention's weights, summed over the heads and each group's tokens, and scaled to sum to 1. It is a constant, so
-    only `index_q`, `index_k` and `weights` get gradients.
+    p is attention's weights, summed over the heads and each group's tokens, and scaled to sum to 1. It is a constant,
+    so only `index_q`, `index_k` and `weights` get gradients.
 
     Args:
         index_q: the `q` of `select_keys`.
