@@ -19,6 +19,8 @@ from deltarelay._cli.error_limits import FLOAT32
 from deltarelay._context import context_over
 from deltarelay._delta_rule.arguments import Options, Tensors
 from deltarelay._delta_rule.saved_size import saved_size
+from test_mixer_step import CALLS as MIXER_STEPS
+from test_mixer_step import make_call as mixer_step_call
 
 SIZES = {"sizes": (16, 24), "heads": (2, 4)}
 
@@ -185,6 +187,7 @@ def test_every_operator_passes_opcheck(device, rule):
         weights = {"conv_weight": qkv[0, :4].T.detach(), "norm_weight": v[0, 0, 0]}
         mixed, *_ = deltarelay.delta_mixer(qkv, g, beta, v, key_heads=2, lower_bound=-5.0, **weights)
         mixed.sum().backward()
+        deltarelay.delta_mixer_step(**mixer_step_call(device, rule, next(iter(MIXER_STEPS))))
         deltarelay.state_summary(k, v, g, beta)
         deltarelay.state_gradient_summary(q, k, g, beta, v)
         deltarelay.chunk_transitions(k, g, beta, 4)

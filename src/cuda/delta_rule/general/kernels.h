@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/delta_rule/arguments.h"
-#include "cuda/delta_rule/prefill/plan.h"
+#include "cuda/delta_rule/prefill_plan.h"
 
 namespace deltarelay::cuda::general {
 

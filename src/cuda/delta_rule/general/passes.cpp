@@ -5,7 +5,7 @@
 #include "cuda/delta_rule/families.h"
 #include "cuda/delta_rule/fixed_cuts.h"
 #include "cuda/delta_rule/general/kernels.h"
-#include "cuda/delta_rule/prefill/pass.h"
+#include "cuda/delta_rule/prefill_pass.h"
 
 namespace deltarelay::cuda::general {
 namespace {

@@ -7,7 +7,7 @@
 #include "cuda/delta_rule/general/kernels.h"
 #include "cuda/delta_rule/general/tile_stream.cuh"
 #include "cuda/delta_rule/inversion.cuh"
-#include "cuda/delta_rule/prefill/states.cuh"
+#include "cuda/delta_rule/prefill_states.cuh"
 #include "cuda/delta_rule/states.cuh"
 #include "cuda/device/dispatch.cuh"
 

@@ -1,7 +1,7 @@
 // The forward pass.
 #include "cuda/delta_rule/hopper/forward_step.cuh"
 #include "cuda/delta_rule/hopper/scan.cuh"
-#include "cuda/delta_rule/prefill/states.cuh"
+#include "cuda/delta_rule/prefill_states.cuh"
 
 namespace deltarelay::cuda::hopper {
 namespace {

@@ -9,7 +9,7 @@
 #include "cuda/delta_rule/families.h"
 #include "cuda/delta_rule/fixed_cuts.h"
 #include "cuda/delta_rule/hopper/kernels.h"
-#include "cuda/delta_rule/prefill/pass.h"
+#include "cuda/delta_rule/prefill_pass.h"
 
 namespace deltarelay::cuda::hopper {
 namespace {

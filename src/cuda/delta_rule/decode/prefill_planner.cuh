@@ -2,7 +2,7 @@
 // tokens beside a prompt do not crowd that into a few ranges.
 #pragma once
 
-#include "cuda/delta_rule/prefill/plan.h"
+#include "cuda/delta_rule/prefill_plan.h"
 #include "cuda/device/numbers.cuh"
 #include "interface/requests.h"
 

@@ -1,7 +1,7 @@
 // Moves a scan's states between a warp's registers and the tensors of a `PoolPlan`.
 #pragma once
 
-#include "cuda/delta_rule/prefill/plan.h"
+#include "cuda/delta_rule/prefill_plan.h"
 #include "cuda/delta_rule/states.cuh"
 #include "cuda/device/bits.cuh"
 

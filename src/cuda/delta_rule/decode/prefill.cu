@@ -1,9 +1,9 @@
-#include "cuda/delta_rule/prefill/pass.h"
+#include "cuda/delta_rule/prefill_pass.h"
 
 #include <algorithm>
 
 #include "cuda/delta_rule/decode/kernels.h"
-#include "cuda/delta_rule/prefill/branches.cuh"
+#include "cuda/delta_rule/decode/prefill_branches.cuh"
 #include "cuda/device/launch.cuh"
 
 namespace deltarelay::cuda {

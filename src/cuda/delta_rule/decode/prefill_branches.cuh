@@ -2,8 +2,8 @@
 // the openings, which are copies. A group of blocks has one for each strip of each head.
 #pragma once
 
+#include "cuda/delta_rule/decode/prefill_planner.cuh"
 #include "cuda/delta_rule/decode/step.cuh"
-#include "cuda/delta_rule/prefill/planner.cuh"
 
 namespace deltarelay::cuda::prefill {
 

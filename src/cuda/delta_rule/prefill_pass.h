@@ -4,7 +4,7 @@
 #include <array>
 
 #include "core/arena.h"
-#include "cuda/delta_rule/prefill/plan.h"
+#include "cuda/delta_rule/prefill_plan.h"
 #include "cuda/delta_rule/reductions.h"
 #include "interface/prefill_params.h"
 
