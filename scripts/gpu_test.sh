@@ -21,7 +21,7 @@ run_step() {
     tests) "$python" -m pytest -q -m 'gpu and not large' -n auto --maxprocesses 8 --dist worksteal ;;
     large) "$python" -m pytest -q -m 'gpu and large' ;;
     memcheck) sanitize memcheck ;;
-    racecheck) sanitize racecheck delta-rule-general ranks convolution norm logprobs decoding attention-general ;;
+    racecheck) sanitize racecheck delta-rule-general ranks convolution norm logprobs decoding attention-general sparse ;;
     racecheck-hopper) DELTARELAY_RACECHECK=1 sanitize racecheck delta-rule-{hopper,gains,yields} mixer attention-hopper attention-one-pass ;;
   esac
 }

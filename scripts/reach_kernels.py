@@ -262,6 +262,21 @@ def attention_one_pass(device: str) -> Results:
     yield from attend(Inputs(device, torch.bfloat16), [0, 3072], 1, 128, causal=True)
 
 
+def sparse(device: str) -> Results:
+    """Hopper scores the second and the third."""
+    where: dict[str, Any] = {"cu_seqlens": torch.tensor([0, 9, 70], device=device), "group_size": 4}
+
+    def step(index_q: Tensor, index_k: Tensor, weights: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        indices = dr.select_keys(index_q, index_k, 40, weights=weights, **where)
+        output, *statistics = dr.sparse_attention(q, k, v, indices, return_stats=True, **where)
+        loss = dr.indexer_loss(index_q, index_k, q, k, *statistics, indices, weights=weights, **where)
+        return output + loss[:, None, None]
+
+    for dtype, size in ((torch.float32, 20), (torch.bfloat16, 256), (torch.float16, 128)):
+        shapes = (5, size), (size,), (5,), (8, size), (1, size), (1, size)
+        yield from differentiated(step, [Inputs(device, dtype).normal(75, *shape) for shape in shapes])
+
+
 FAMILIES = {
     family.__name__.replace("_", "-"): family
     for family in (
@@ -280,6 +295,7 @@ FAMILIES = {
         attention_general,
         attention_hopper,
         attention_one_pass,
+        sparse,
     )
 }
 

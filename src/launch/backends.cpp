@@ -18,6 +18,7 @@
 #include "cuda/delta_rule/decode/kernels.h"
 #include "cuda/logprobs/kernels.h"
 #include "cuda/norm/kernels.h"
+#include "cuda/sparse/kernels.h"
 
 namespace deltarelay {
 namespace {
@@ -56,7 +57,8 @@ Backend cuda_backend(const Checker& check, Argument argument) {
           cuda::attention_kernels(chosen_kernel_family(check)),
           cuda::norm_kernels(),
           cuda::logprobs_kernels(),
-          &cuda::mixer_kernels()};
+          &cuda::mixer_kernels(),
+          cuda::sparse_kernels(chosen_kernel_family(check))};
 }
 #else
 Backend cuda_backend(const Checker& check, Argument argument) {

@@ -103,12 +103,18 @@ struct Softmax {
     Softmax result;
     for (int lane = 0; lane < kLanes; ++lane)
       result.maximum = maxima[lane] > result.maximum ? maxima[lane] : result.maximum;
-    Vector sums{};
-    for (int index = 0; index < count; index += kLanes) {
-      store(scores + index, exponential(load(scores + index) - result.reference()));
-      sums += load(scores + index);
+    // A float32 sum of a whole long row would lose its small terms.
+    constexpr int kRun = 32 * kLanes;
+    double total = 0;
+    for (int index = 0; index < count;) {
+      Vector sums{};
+      for (const int end = index + clamp_to(count - index, kRun); index < end; index += kLanes) {
+        store(scores + index, exponential(load(scores + index) - result.reference()));
+        sums += load(scores + index);
+      }
+      total += sum_lanes(sums);
     }
-    result.sum = sum_lanes(sums);
+    result.sum = static_cast<float>(total);
     return result;
   }
 

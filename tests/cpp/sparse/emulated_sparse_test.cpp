@@ -229,7 +229,8 @@ TEST(EmulatedSparse, HeadsThatFillPartOfATileOrSeveral) {
   expect_like_the_cpu({.heads = 3, .key_heads = 3, .indexer_heads = 1, .group_size = 1, .best = 7});
   expect_like_the_cpu(
       {.heads = 18, .key_heads = 1, .indexer_heads = 17, .group_size = 3, .queries = 6, .segments = {{0, 6, 2, 30}}});
-  expect_like_the_cpu({.heads = 3, .key_heads = 1, .group_size = 19, .best = 1});
+  expect_like_the_cpu(
+      {.heads = 3, .key_heads = 1, .group_size = 19, .best = 2, .queries = 9, .keys = 85, .segments = {{0, 9, 5, 71}}});
 }
 
 TEST(EmulatedSparse, TheDenseLossInChunksWhoseGroupsStraddleSteps) {
@@ -246,7 +247,7 @@ TEST(EmulatedSparse, MoreGroupsThanAWindowAndFewerKeyHeadsAtATime) {
                        .size = 8,
                        .value_size = 8,
                        .indexer_heads = 1,
-                       .indexer_size = 72,
+                       .indexer_size = 8,
                        .group_size = 1,
                        .best = 300,
                        .queries = 2,
@@ -260,7 +261,7 @@ TEST(EmulatedSparse, BothFamiliesScoreSeveralTilesAndDocuments) {
   emulator::set_device(9, 1);
   for (const auto family : {cuda::KernelFamily::general, cuda::KernelFamily::fastest}) {
     Scene scene({.indexer_heads = 2,
-                 .indexer_size = 128,
+                 .indexer_size = 72,
                  .group_size = 2,
                  .queries = 150,
                  .keys = 700,
