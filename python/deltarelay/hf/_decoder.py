@@ -14,6 +14,8 @@ from .._tracing import untraced
 from ._cache import cache_among, has_history
 from ._documents import (
     ATTENTION_TYPES,
+    INDEXED_LAYER_TYPES,
+    LAYER_TYPES,
     OP,
     Documents,
     find_starts,
@@ -23,6 +25,8 @@ from ._documents import (
 )
 from ._forwards import Forward, reinstate_forwards
 from ._layers import Slicing, sliced_decoder
+from ._ngrams import KEYWORD as NGRAM_IDS
+from ._ngrams import has_ngrams, ngram_ids
 
 
 class Switch(NamedTuple):
@@ -31,6 +35,7 @@ class Switch(NamedTuple):
     group: dist.ProcessGroup | None
     low_memory: bool
     slice_tokens: int
+    is_indexed: bool = False  # Whether its attention is sparse.
 
     @property
     def logit_tokens(self) -> int:
@@ -47,13 +52,13 @@ def decoder_forward(
     names: tuple[str, ...],
     decoder: Any,
     switch: Switch,
-    recurrences: Sequence[nn.Module],
+    replaced: Sequence[nn.Module],
     /,
     *given: Any,
     **arguments: Any,
 ) -> Any:
     """`names` are those of the stock forward's positional parameters."""
-    reinstate_forwards(recurrences)
+    reinstate_forwards(replaced)
     arguments.update(zip(names, given, strict=False))
     routers = arguments.pop("cp_routers", None)
     result = _forward(stock, decoder, switch, arguments)
@@ -88,21 +93,37 @@ def _forward(stock: Forward, decoder: Any, switch: Switch, arguments: dict[str, 
             raise _packed_with_cache()
         documents = None if prepared else _cached_documents(tokens, positions, mask, cache)
 
-    if documents is not None:
-        use_cache = arguments.get("use_cache")
-        if use_cache is None:
-            use_cache = decoder.config.use_cache and not decoder.training
-        wants_cache = cache is not None or (use_cache and not documents.packed)
-        if switch.low_memory and not prepared and not wants_cache:
-            slicing = untraced(Slicing, decoder, documents, tokens.shape[0] * tokens.shape[1], switch.slice_tokens)
-            return untraced(sliced_decoder, decoder, stock, slicing, arguments)
-        if documents.packed:
-            arguments["use_cache"] = False
-        arguments["attention_mask"] = masks = {"linear_attention": documents}
-        for kind in ATTENTION_TYPES:
-            own: Any = mask.get(kind) if isinstance(mask, dict) else mask if prepared else documents
-            masks[kind] = documents if own is None and documents.packed else own
+    if documents is None:
+        return stock(**arguments)
+    use_cache = arguments.get("use_cache")
+    if use_cache is None:
+        use_cache = decoder.config.use_cache and not decoder.training
+    wants_cache = cache is not None or (use_cache and not documents.packed)
+    if switch.is_indexed:
+        if prepared and documents.packed:
+            raise ValueError(
+                f"{OP}: sparse attention on packed documents must have no prepared attention_mask, got one"
+            )
+        if prepared or wants_cache:  # Only transformers' own attention fills the indexer's cache.
+            return stock(**arguments)
+        if has_ngrams(decoder):
+            arguments[NGRAM_IDS] = ngram_ids(decoder, documents, arguments)
+    if switch.low_memory and not prepared and not wants_cache:
+        slicing = untraced(Slicing, decoder, documents, tokens.shape[0] * tokens.shape[1], switch.slice_tokens)
+        return untraced(sliced_decoder, decoder, stock, slicing, _masks(decoder, switch, slicing), arguments)
+    if documents.packed or switch.is_indexed:
+        arguments["use_cache"] = False
+    arguments["attention_mask"] = masks = _masks(decoder, switch, documents)
+    for kind in ATTENTION_TYPES if prepared else ():
+        own: Any = mask.get(kind) if isinstance(mask, dict) else mask
+        masks[kind] = documents if own is None and documents.packed else own
     return stock(**arguments)
+
+
+def _masks(decoder: Any, switch: Switch, mask: Documents | Slicing) -> dict[str, Any]:
+    """By layer type."""
+    masks: dict[str, Any] = dict.fromkeys(INDEXED_LAYER_TYPES if switch.is_indexed else LAYER_TYPES, mask)
+    return masks | {"linear_attention": None} if has_ngrams(decoder) else masks  # See `one_mask_forward`.
 
 
 def _check_keywords(arguments: dict[str, Any], positions: Tensor | None) -> None:

@@ -13,6 +13,7 @@ OP = "deltarelay.hf"
 IGNORED_LABEL = -100
 ATTENTION_TYPES = "full_attention", "sliding_attention"
 LAYER_TYPES = "linear_attention", *ATTENTION_TYPES
+INDEXED_LAYER_TYPES = "linear_attention", "indexed_attention"
 
 
 class Documents:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ._indexed import glm5, qwen4
 from ._projections import project
 
 
@@ -79,6 +80,10 @@ def _bailing_weights(layer: Any) -> dict[str, Any]:
     return _kimi_weights(layer) | {"lower_bound": gate.lower_bound if gate.safe_gate else None}
 
 
+def _glm_weights(layer: Any) -> dict[str, Any]:
+    return _kimi_weights(layer) | {"lower_bound": layer.forget_gate.safe_gate_lower_bound}
+
+
 class Recurrence(NamedTuple):
     """How a recurrent layer is built."""
 
@@ -86,6 +91,13 @@ class Recurrence(NamedTuple):
     weights: Callable[[Any], Mapping[str, Any]]  # Keywords of `delta_mixer`.
     output: str
     parts: str = ""  # Its modules and parameters, in the releases that were tested.
+
+
+class Indexed(NamedTuple):
+    """How a layer of sparse attention is built."""
+
+    forward: Callable[..., tuple[Any, ...]]
+    parts: str  # As in `Recurrence`.
 
 
 class Family(NamedTuple):
@@ -96,6 +108,7 @@ class Family(NamedTuple):
     recurrence: str
     attention: str
     layer: Recurrence
+    indexed: Indexed | None = None
 
 
 def is_a(name: str, module: nn.Module) -> bool:
@@ -119,6 +132,10 @@ def _of_transformers(folder: str, prefix: str, decoder: str, recurrence: str, la
     return Family(folder, prefix + decoder, prefix + recurrence, f"{prefix}Attention", layer)
 
 
+def _indexed(folder: str, prefix: str, recurrence: str, layer: Recurrence, indexed: Indexed) -> Family:
+    return _of_transformers(folder, f"{prefix}Text", "Model", recurrence, layer)._replace(indexed=indexed)
+
+
 _QWEN = "conv1d A_log dt_bias norm out_proj"
 _QKV = "q_proj k_proj v_proj b_proj conv1d o_norm o_proj"
 _KDA = f"{_QKV} forget_gate.A_log forget_gate.dt_bias"
@@ -129,6 +146,15 @@ _KIMI = Recurrence(
     _kimi_linear, _kimi_weights, "o_proj", f"{_KDA} forget_gate.f_a_proj forget_gate.f_b_proj g_a_proj g_b_proj"
 )
 _BAILING = Recurrence(_bailing_hybrid, _bailing_weights, "o_proj", f"{_KDA} forget_gate.f_proj g_proj")
+_GLM = _KIMI._replace(weights=_glm_weights)
+_QWEN4_ATTENTION = Indexed(
+    qwen4, "q_proj k_proj v_proj o_proj q_norm k_norm indexer.index_qk_proj indexer.q_layernorm indexer.k_layernorm"
+)
+_GLM_ATTENTION = Indexed(
+    glm5,
+    "q_a_proj q_a_layernorm q_b_proj kv_a_proj_with_mqa kv_a_layernorm kv_b_proj o_proj indexer.wq_b indexer.wk"
+    " indexer.k_norm indexer.weights_proj indexer.index_kpool_compress_ape indexer.index_kpool_compress_gate",
+)
 
 FAMILIES = [
     _of_transformers("qwen3_next", "Qwen3Next", "Model", "GatedDeltaNet", _QWEN3_NEXT),
@@ -138,6 +164,10 @@ FAMILIES = [
     _of_transformers("olmo_hybrid", "OlmoHybrid", "Model", "GatedDeltaNet", _OLMO),
     _of_transformers("bailing_hybrid", "BailingHybrid", "Model", "DeltaAttention", _BAILING),
     _of_transformers("lara_mini", "LaraMini", "Model", "GatedDeltaNet", _QWEN3_5),
+    _indexed("qwen4", "Qwen4", "GatedDeltaNet", _QWEN3_5, _QWEN4_ATTENTION),
+    _indexed("qwen4_moe", "Qwen4Moe", "GatedDeltaNet", _QWEN3_5, _QWEN4_ATTENTION),
+    _indexed("qwen4_exp", "Qwen4Exp", "GatedDeltaNet", _QWEN3_5, _QWEN4_ATTENTION),
+    _indexed("glm5_next", "Glm5Next", "LinearAttention", _GLM, _GLM_ATTENTION),
 ]
 
 

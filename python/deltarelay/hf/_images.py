@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._forwards import Forward
+from ._forwards import Forward, wrapped
+from ._ngrams import has_ngrams
 
 # The keywords of the patches and of their grids, and the configuration's name for the token that stands in for them.
 _KINDS = (
@@ -86,7 +87,15 @@ def vision_forward(stock: Forward, names: tuple[str, ...], model: Any, /, *given
     if rows is None:
         return stock(*given, **arguments)
     arguments.update(zip(names, given, strict=False))
-    text = model.get_input_embeddings()(arguments.pop("input_ids"))
     encoded = model.get_image_features(arguments.pop("pixel_values"), arguments.pop("image_grid_thw"), return_dict=True)
-    features, rows = torch.cat(encoded.pooler_output).to(text), rows.to(text.device)
-    return stock(**arguments | {"inputs_embeds": torch.where(rows[..., None] >= 0, features[rows], text)})
+
+    def embed(embedding: Forward, input_ids: Tensor) -> Tensor:
+        text = embedding(input_ids)
+        features, own = torch.cat(encoded.pooler_output).to(text), rows.to(text.device)
+        return torch.where(own[..., None] >= 0, features[own], text)
+
+    if has_ngrams(model.language_model):  # They need the ids too.
+        with wrapped(model.get_input_embeddings(), embed):
+            return stock(**arguments)
+    embedded = embed(model.get_input_embeddings(), arguments.pop("input_ids"))
+    return stock(**arguments | {"inputs_embeds": embedded})

@@ -16,13 +16,15 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from .._checkpointing import keep_attention
-from .._context import Context
 from .._tracing import untraced
-from ._documents import LAYER_TYPES, OP, Documents, boundaries_of, first_tokens
+from ._documents import OP, Documents, boundaries_of, first_tokens
 from ._forwards import Forward, wrapped
-from ._slices import After, Before, InTurn, Reached, Slice, Span, joined
+from ._indexed import shared_indices
+from ._ngrams import KEYWORD as NGRAM_IDS
+from ._slices import After, Before, InTurn, Reached, Slice, Span, as_one_row, joined
 
 _RECOMPUTED = {"use_reentrant": False, "context_fn": keep_attention}
+_BY_TOKEN = ("position_ids", "position_embeddings", "prev_topk_indices")
 
 
 class Slicing:
@@ -40,12 +42,21 @@ class Slicing:
             if hasattr(layer, "gradient_checkpointing")
         }
 
+    def where(self) -> dict[str, Any]:
+        """The keywords of a call on all slices at once."""
+        if self.context is not None:
+            return {"cp_context": self.context}
+        return {"cu_seqlens": torch.tensor(self.boundaries, device="cpu")}
 
-def sliced_decoder(decoder: Any, stock: Forward, slicing: Slicing, arguments: dict[str, Any]) -> Any:
+
+def sliced_decoder(
+    decoder: Any, stock: Forward, slicing: Slicing, masks: dict[str, Any], arguments: dict[str, Any]
+) -> Any:
+    """`masks` hold `slicing`."""
     as_tuple = arguments.pop("return_dict", None) is False
-    masks = dict.fromkeys(LAYER_TYPES, slicing)
+    norm = decoder.hyper_connection_mixer if hasattr(decoder, "hyper_connection_mixer") else decoder.norm
     with ExitStack() as stack:
-        stack.enter_context(wrapped(decoder.norm, partial(_sliced_norm, slicing.size)))
+        stack.enter_context(wrapped(norm, partial(_sliced_norm, slicing.size)))
         for layer in slicing.checkpoints:
             stack.enter_context(_without_own_checkpoint(layer))
         result = stock(**arguments | {"attention_mask": masks, "use_cache": False, "return_dict": True})
@@ -65,31 +76,40 @@ def layer_forward(stock: Forward, names: tuple[str, ...], layer: nn.Module, /, *
     return untraced(_sliced_layer, layer, stock, named)
 
 
-def _sliced_layer(layer: nn.Module, stock: Forward, arguments: dict[str, Any]) -> Tensor:
+def _sliced_layer(layer: Any, stock: Forward, arguments: dict[str, Any]) -> Any:
     _refuse_sharded_parts(layer)
     slicing, hidden = arguments.pop("attention_mask"), arguments.pop("hidden_states")
-    rows = hidden.shape[:2]
+    rows, ngram_ids = hidden.shape[:2], arguments.pop(NGRAM_IDS, None)
+    shares_indices = "prev_topk_indices" in arguments  # Such a layer returns them too.
 
     def cut(x: Any, index: int) -> Any:
-        """Positions, or the pair of their embeddings."""
+        """A tensor by token, or a pair of them."""
         if isinstance(x, Tensor):
-            return _as_one_row(x.expand(*rows, *x.shape[2:]))[:, index * slicing.size :][:, : slicing.size]
+            return as_one_row(x.expand(*rows, *x.shape[2:]))[:, index * slicing.size :][:, : slicing.size]
         return x and tuple(cut(each, index) for each in x)
 
     def run(index: int, piece: Slice, x: Tensor) -> Tensor:
-        own = {
-            name: cut(arguments[name], index) for name in ("position_ids", "position_embeddings") if name in arguments
-        }
+        own = {name: cut(arguments[name], index) for name in _BY_TOKEN if name in arguments}
+        own |= {"conv_mask": piece} if "conv_mask" in arguments else {}
         with _without_own_checkpoint(layer):
-            output: Tensor = stock(x, **arguments | own, attention_mask=piece)
+            result = stock(x, **arguments | own, attention_mask=piece)
+        output: Tensor = result[0] if shares_indices else result
+        return output
+
+    def add_ngrams(index: int, piece: Slice, x: Tensor) -> Tensor:
+        output: Tensor = x + layer.ple(x, cut(ngram_ids, index), None, conv_mask=piece)
         return output
 
     recomputed = partial(slicing.checkpoints.get(layer, checkpoint), **_RECOMPUTED)
-    if slicing.context is None:
-        output = _in_turn(run, slicing, recomputed, _as_one_row(hidden))
+    x, attention, indices = as_one_row(hidden), getattr(layer, "self_attn", None), None
+    if getattr(layer, "ple", None) is not None:  # Its tokens meet before the layer's do, so it takes a pass of its own.
+        x, _ = recomputed(partial(_at_once, add_ngrams, slicing), x)
+    if slicing.context is None and not hasattr(attention, "indexer"):
+        x = _in_turn(run, slicing, recomputed, x)
     else:
-        output = recomputed(partial(_under_context, run, slicing.size, slicing.context), _as_one_row(hidden))
-    return output.view(hidden.shape)
+        x, indices = recomputed(partial(_at_once, run, slicing), x)
+    output = x.view(hidden.shape)
+    return (output, shared_indices(attention, indices, hidden)) if shares_indices else output
 
 
 Run = Callable[[int, Slice, Tensor], Tensor]  # The layer's forward on the slice of that index.
@@ -109,23 +129,25 @@ def _in_turn(run: Run, slicing: Slicing, recomputed: Forward, hidden: Tensor) ->
     return joined(outputs)
 
 
-def _under_context(run: Run, size: int, context: Context, hidden: Tensor) -> Tensor:
-    """This runs within a checkpoint, so only the layer's input and attention's output outlast the forward."""
-    inputs = hidden.split(size, 1)
-    output = _mixed(run, inputs, context)
+def _at_once(run: Run, slicing: Slicing, hidden: Tensor) -> tuple[Tensor, Tensor | None]:
+    """This runs within a checkpoint, so only the layer's input and attention's output outlast the forward.
+
+    The second result is sparse attention's indices.
+    """
+    inputs = hidden.split(slicing.size, 1)
+    output, indices, *_ = *_mixed(run, inputs, slicing), None
     # That checkpoint's second run ends at the last tensor that it saves. The slices below leave it none.
-    pairs = [(_Saved.apply(x), _Saved.apply(y)) for x, y in zip(inputs, output.split(size, 1), strict=True)]
+    pairs = [(_Saved.apply(x), _Saved.apply(y)) for x, y in zip(inputs, output.split(slicing.size, 1), strict=True)]
 
     def after(index: int, x: Tensor, y: Tensor) -> Tensor:
         return run(index, After(y), x)
 
     with saved_tensors_hooks(_Saved.pack, _Saved.unpack):
-        return joined(
-            [checkpoint(partial(after, index), *pair, use_reentrant=False) for index, pair in enumerate(pairs)]
-        )
+        outputs = [checkpoint(partial(after, index), *pair, use_reentrant=False) for index, pair in enumerate(pairs)]
+    return joined(outputs), indices
 
 
-def _mixed(run: Run, inputs: Sequence[Tensor], context: Context) -> Tensor:
+def _mixed(run: Run, inputs: Sequence[Tensor], slicing: Slicing) -> tuple[Any, ...]:
     def before(index: int, x: Tensor) -> tuple[Any, ...]:
         try:
             run(index, Before(), x)
@@ -139,8 +161,8 @@ def _mixed(run: Run, inputs: Sequence[Tensor], context: Context) -> Tensor:
         *(checkpoint(partial(before, index), x, use_reentrant=False) for index, x in enumerate(inputs)), strict=True
     )
     wholes = [joined(columns.pop(0)) for _ in range(len(columns))]  # Each column's slices are freed at once.
-    output: Tensor = mixes[0](*wholes, cp_context=context)[0]
-    return output
+    results: tuple[Any, ...] = mixes[0](*wholes, **slicing.where())
+    return results
 
 
 class _Saved(torch.autograd.Function):
@@ -167,12 +189,8 @@ class _Saved(torch.autograd.Function):
 
 def _sliced_norm(size: int, stock: Forward, hidden: Tensor) -> Tensor:
     """As eager PyTorch, a norm saves five times its input."""
-    slices = _as_one_row(hidden).split(size, 1)
-    return joined([checkpoint(stock, x, use_reentrant=False) for x in slices]).view(hidden.shape)
-
-
-def _as_one_row(x: Tensor) -> Tensor:
-    return x.flatten(0, 1).unsqueeze(0)
+    slices = as_one_row(hidden).split(size, 1)
+    return joined([checkpoint(stock, x, use_reentrant=False) for x in slices]).view(*hidden.shape[:2], -1)
 
 
 @contextmanager

@@ -11,11 +11,12 @@ from typing import Any
 
 from torch import nn
 
-from ._documents import LAYER_TYPES
+from ._documents import INDEXED_LAYER_TYPES, LAYER_TYPES
 from ._families import Family, is_a
 from ._forwards import parameter_names
 
 OLDEST_RELEASE, NEWEST_RELEASE = (5, 17), (5, 27)
+OLDEST_FOR_INDEXERS = 5, 27
 
 
 def check_models(version: str, decoders: Sequence[tuple[Any, Family]]) -> None:
@@ -25,7 +26,12 @@ def check_models(version: str, decoders: Sequence[tuple[Any, Family]]) -> None:
     if release < OLDEST_RELEASE:
         raise ValueError(f"enable: transformers must be release {oldest} or later, got {version}")
     for decoder, family in decoders:
-        _check_configuration(decoder.config)
+        if family.indexed is not None and release < OLDEST_FOR_INDEXERS:
+            needed = ".".join(map(str, OLDEST_FOR_INDEXERS))
+            raise ValueError(
+                f"enable: for {family.name}, transformers must be release {needed} or later, got {version}"
+            )
+        _check_configuration(decoder.config, LAYER_TYPES if family.indexed is None else INDEXED_LAYER_TYPES)
         is_tested = release <= NEWEST_RELEASE and family.layer.parts
         if not is_tested and (difference := _difference(decoder, family)):
             expected = f"as in transformers {newest}" if family.layer.parts else "as registered"
@@ -42,13 +48,13 @@ def source_of(layer: nn.Module) -> ModuleType:
     return importlib.import_module(type(layer).forward.__module__)
 
 
-def _check_configuration(config: Any) -> None:
+def _check_configuration(config: Any, layer_types: Sequence[str]) -> None:
     if getattr(config, "hidden_act", "silu") not in ("silu", "swish"):
         raise ValueError(f"enable: hidden_act must be 'silu' or 'swish', got {config.hidden_act!r}")
     if not getattr(config, "is_causal", True):
         raise ValueError("enable: the model must be causal, got is_causal = False")
-    if unknown := set(config.layer_types) - set(LAYER_TYPES):
-        raise ValueError(f"enable: layer_types must be among {', '.join(LAYER_TYPES)}, got {', '.join(unknown)}")
+    if unknown := set(config.layer_types) - set(layer_types):
+        raise ValueError(f"enable: layer_types must be among {', '.join(layer_types)}, got {', '.join(unknown)}")
 
 
 def _difference(decoder: Any, family: Family) -> str | None:
@@ -64,13 +70,25 @@ def _difference(decoder: Any, family: Family) -> str | None:
     for layer in attentions:
         if missing := {"ALL_ATTENTION_FUNCTIONS", "eager_attention_forward"} - vars(source_of(layer)).keys():
             return f"attention without {min(missing)}"
+        if family.indexed is not None:
+            parts = family.indexed.parts.split()
+            has_indexer = getattr(layer, "indexer", None) is not None  # Or else it shares another layer's choice.
+            if other := _other_part(layer, [each for each in parts if has_indexer or "." not in each], parts):
+                return f"an attention layer {other}"
     parts = family.layer.parts.split()
     for layer in recurrences:
-        names = [f"{name}." for name, _ in (*layer.named_parameters(), *layer.named_buffers())]
-        for part in parts or [family.layer.output]:
-            if not any(name.startswith(f"{part}.") for name in names):
-                return f"a recurrent layer without {part}"
-        for name in names if parts else ():
-            if not any(name.startswith(f"{part}.") for part in parts):
-                return f"a recurrent layer with {name[:-1]}"
+        if other := _other_part(layer, parts or [family.layer.output], parts):
+            return f"a recurrent layer {other}"
+    return None
+
+
+def _other_part(layer: nn.Module, needed: Sequence[str], allowed: Sequence[str]) -> str | None:
+    """If nothing is listed as allowed, everything is."""
+    names = [f"{name}." for name, _ in (*layer.named_parameters(), *layer.named_buffers())]
+    for part in needed:
+        if not any(name.startswith(f"{part}.") for name in names):
+            return f"without {part}"
+    for name in names if allowed else ():
+        if not any(name.startswith(f"{part}.") for part in allowed):
+            return f"with {name[:-1]}"
     return None

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-Mix = Callable[..., tuple[Tensor, Any, Any]]  # `delta_mixer` with a layer's weights.
-Project = Callable[[], Sequence[Tensor]]  # Its four inputs.
+Mix = Callable[..., tuple[Any, ...]]  # Such as `delta_mixer` with a layer's weights. The output comes first.
+Project = Callable[[], Sequence[Tensor]]  # Its inputs.
 Attention = Callable[
     [], tuple[Callable[..., Tensor], Sequence[Tensor]]
 ]  # An op with a layer's options, and its inputs.
@@ -103,12 +103,12 @@ class InTurn:
 class Reached(Exception):
     """Ends a layer's forward where its tokens would meet. `mix(*tensors of all slices, cp_context=...)` goes on."""
 
-    def __init__(self, mix: Callable[..., tuple[Any, ...]], tensors: Sequence[Tensor]) -> None:
+    def __init__(self, mix: Mix, tensors: Sequence[Tensor]) -> None:
         self.mix, self.tensors = mix, tensors
 
 
 class Before:
-    """Under a context, all of a rank's tokens meet the others' in one call. A slice first runs up to that call."""
+    """Under a context and in sparse attention, all tokens meet in one call. A slice first runs up to that call."""
 
     def recur(self, project: Project, mix: Mix) -> Tensor:
         raise Reached(mix, project())
@@ -132,6 +132,10 @@ class After:
 
 
 Slice = InTurn | Before | After  # Their tensors are [1, tokens, ...].
+
+
+def as_one_row(x: Tensor) -> Tensor:
+    return x.flatten(0, 1).unsqueeze(0)
 
 
 def joined(parts: Sequence[Tensor]) -> Tensor:

@@ -16,9 +16,11 @@ from ._decoder import Switch, decoder_forward
 from ._families import FAMILIES, Family, family_of, is_a
 from ._forwards import is_outermost, replace_forward, restore_forward, wrap_forward
 from ._images import vision_forward, vision_models
+from ._indexed import indexed_forward
 from ._language_model import language_model_forward
 from ._latent import is_latent, left_compact
 from ._layers import layer_forward
+from ._ngrams import has_ngrams, ngram_forward, one_mask_forward
 from ._recurrence import recurrence_forward
 from ._releases import check_models, source_of
 from ._split_call import split_forward
@@ -61,16 +63,9 @@ def enable(
     disable(model)
     transformers.AttentionInterface.register(IMPLEMENTATION, attention_forward)
     for decoder, family in decoders:
-        recurrences = tuple(each for each in decoder.modules() if is_a(family.recurrence, each))
-        for layer in decoder.modules():
-            if layer in recurrences:
-                replace_forward(layer, partial(recurrence_forward, layer, family.layer))
-            elif is_a(family.attention, layer):
-                _switch_attention(layer)
-            elif low_memory and isinstance(layer, transformers.GradientCheckpointingLayer):
-                wrap_forward(layer, layer_forward, layer)
-        decoder._deltarelay_switch = Switch(group, low_memory, slice_tokens)
-        wrap_forward(decoder, decoder_forward, decoder, decoder._deltarelay_switch, recurrences)
+        decoder._deltarelay_switch = Switch(group, low_memory, slice_tokens, family.indexed is not None)
+        replaced = _switch_layers(decoder, family, low_memory, transformers.GradientCheckpointingLayer)
+        wrap_forward(decoder, decoder_forward, decoder, decoder._deltarelay_switch, replaced)
     for owner in vision_models(model):
         wrap_forward(owner, vision_forward, owner)
     for owner, decoder in _heads(model):
@@ -134,6 +129,28 @@ def _group_of(mesh: DeviceMesh) -> dist.ProcessGroup:
     if mesh.ndim > 1 and "cp" not in (mesh.mesh_dim_names or ()):
         raise ValueError(f"enable: a mesh must have one dimension, or one named 'cp', got {mesh}")
     return mesh.get_group("cp" if mesh.ndim > 1 else 0)
+
+
+def _switch_layers(decoder: Any, family: Family, low_memory: bool, layer_class: Any) -> tuple[nn.Module, ...]:
+    """Returns the modules whose forwards the package `kernels` may take back."""
+    replaced = []
+    for module in decoder.modules():
+        if is_a(family.recurrence, module):
+            replace_forward(module, partial(recurrence_forward, module, family.layer))
+            replaced.append(module)
+        elif is_a(family.attention, module) and family.indexed is not None:
+            wrap_forward(module, indexed_forward, module, family.indexed.forward)
+        elif is_a(family.attention, module):
+            _switch_attention(module)
+        elif isinstance(module, layer_class):
+            if has_ngrams(decoder):
+                wrap_forward(module, one_mask_forward)
+            if has_ngrams(decoder) and module.ple is not None:
+                wrap_forward(module.ple, ngram_forward, module.ple)
+                replaced.append(module.ple)
+            if low_memory:
+                wrap_forward(module, layer_forward, module)
+    return tuple(replaced)
 
 
 def _switch_attention(layer: Any) -> None:

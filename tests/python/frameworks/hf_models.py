@@ -4,11 +4,14 @@ import copy
 import inspect
 import sys
 from functools import cache
+from itertools import pairwise
 
 import pytest
 import torch
+from packaging.version import Version
 
 import oracle
+from deltarelay.hf._releases import OLDEST_FOR_INDEXERS
 
 transformers = pytest.importorskip("transformers", "5.17")
 
@@ -46,7 +49,22 @@ FAMILIES = {
     | {"num_local_experts": 4, "n_group": 2, "topk_group": 1, "head_dim": 8},
     "LaraMini": _GDN | _QWEN_EXPERTS | {"head_dim": 8, "sliding_window": 21},
 }
-FAMILIES = {name: sizes for name, sizes in FAMILIES.items() if hasattr(transformers, f"{name}ForCausalLM")}
+DENSE = {name: sizes for name, sizes in FAMILIES.items() if hasattr(transformers, f"{name}ForCausalLM")}
+# With few heads an indexer often scores 0, and transformers breaks ties in no set order.
+_QWEN4 = _GDN | {"head_dim": 16, "hc_count": 2, "hc_lowrank": 8, "indexer_n_heads": 16, "indexer_kv_heads": 1}
+_QWEN4 |= {"indexer_head_dim": 16, "indexer_budget": 12, "indexer_compress_ratio": 4}
+_QWEN4["rope_parameters"] = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5}
+_NGRAMS = {"ple_layer_ids": [1], "heads_per_ngram": 2, "ngram_vocab_size_base": 50, "eos_token_id": 3}
+_GLM = _LATENT | _DENSE | {"qk_rope_head_dim": 0, "q_lora_rank": 12, "linear_num_heads": 2, "linear_head_dim": 16}
+_GLM |= {"index_n_heads": 16, "index_head_dim": 8, "index_topk": 12, "index_kpool": 3, "hc_mult": 2}
+INDEXED = {
+    "Qwen4": _QWEN4 | _DENSE,
+    "Qwen4Moe": _QWEN4 | _QWEN_EXPERTS,
+    "Qwen4Exp": _QWEN4 | _QWEN_EXPERTS | _NGRAMS | {"output_gate_type": "sigmoid"},
+    "Glm5Next": _GLM | _EXPERTS | {"n_routed_experts": 3, "hc_sinkhorn_iters": 2},
+}
+INDEXED = INDEXED if Version(transformers.__version__).release >= OLDEST_FOR_INDEXERS else {}
+FAMILIES = DENSE | INDEXED
 _FALLBACKS = (
     "causal_conv1d_fn",
     "causal_conv1d_update",
@@ -58,11 +76,30 @@ _FALLBACKS = (
 HYBRID = ("linear_attention", "full_attention", "linear_attention")
 
 
-def configuration(family, layers=HYBRID):
-    model_class = getattr(transformers, f"{family}ForCausalLM")
+_TOWER = {
+    "depth": 1,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_heads": 2,
+    "out_hidden_size": 32,
+    "patch_size": 2,
+}
+
+
+def model_class(family):
+    """GLM has a head only together with its vision tower."""
+    return getattr(transformers, family + ("ForConditionalGeneration" if family == "Glm5Next" else "ForCausalLM"))
+
+
+def configuration(family, layers=HYBRID, **changes):
     layers = ("sliding_attention", *layers) if "sliding_window" in FAMILIES[family] else layers
-    sizes = _SHARED | FAMILIES[family] | {"layer_types": list(layers), "num_hidden_layers": len(layers)}
-    return model_class.config_class(**sizes, experts_implementation="eager")
+    sizes = _SHARED | FAMILIES[family] | {"layer_types": list(layers), "num_hidden_layers": len(layers)} | changes
+    if family == "Glm5Next":
+        shares = [before == kind == "full_attention" for before, kind in pairwise(("", *layers))]
+        sizes["indexer_types"] = ["shared" if each else "full" for each in shares]
+        sizes["mlp_layer_types"] = ["dense"] * (len(layers) - 1) + ["sparse"]
+        sizes = {"text_config": sizes, "vision_config": _TOWER | {"projection_intermediate_size": 16}}
+    return model_class(family).config_class(**sizes, experts_implementation="eager")
 
 
 def made_testable(model):
@@ -72,7 +109,9 @@ def made_testable(model):
     for name, parameter in model.named_parameters():  # Slow decay lets a leak show.
         if name.endswith(("A_log", "dt_bias")):
             parameter.data.uniform_(-3, -2)
-    if type(model).__name__.startswith("Bailing"):  # Its gate is a sigmoid, which is small only far below 0.
+        if "index_kpool_compress" in name or name.endswith(("ple.conv1d.weight", "k_layernorm.weight")):
+            parameter.data.normal_(0, 0.3)  # They start as constants.
+    if type(model).__name__.startswith(("Bailing", "Glm")):  # Its gate is a sigmoid, which is small only far below 0.
         for name, parameter in model.named_parameters():
             if name.endswith(("A_log", "dt_bias")):
                 parameter.data += 2.5 if name.endswith("A_log") else -5
@@ -82,7 +121,7 @@ def made_testable(model):
 @cache
 def _model(family, layers):
     torch.manual_seed(0)
-    return made_testable(getattr(transformers, f"{family}ForCausalLM")(configuration(family, layers)))
+    return made_testable(model_class(family)(configuration(family, layers)))
 
 
 def make_model(family, layers=HYBRID):
@@ -135,14 +174,14 @@ def assert_agree(got, want):
 IMAGE, VIDEO = VOCABULARY - 1, VOCABULARY - 2
 
 
-def make_vision_model():
+def make_vision_model(family="Qwen3_5"):
     torch.manual_seed(0)
-    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
-    vision |= {"patch_size": 2, "num_position_embeddings": 16, "initializer_range": 0.15}
-    config = transformers.Qwen3_5Config(
-        text_config=configuration("Qwen3_5").to_dict(), vision_config=vision, image_token_id=IMAGE, video_token_id=VIDEO
+    vision = _TOWER | {"num_position_embeddings": 16, "initializer_range": 0.15}
+    cls = getattr(transformers, f"{family}ForConditionalGeneration")
+    config = cls.config_class(
+        text_config=configuration(family).to_dict(), vision_config=vision, image_token_id=IMAGE, video_token_id=VIDEO
     )
-    return made_testable(transformers.Qwen3_5ForConditionalGeneration(config))
+    return made_testable(cls(config))
 
 
 def with_pictures(*parts):

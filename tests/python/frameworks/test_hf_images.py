@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from deltarelay import hf
-from hf_models import assert_agree, collated, make_vision_model, with_gradients, with_pictures
+from hf_models import INDEXED, assert_agree, collated, make_vision_model, with_gradients, with_pictures
 from hf_threads import summed, threads  # noqa: F401 (a fixture)
 
 DOCUMENTS = [
@@ -17,26 +17,30 @@ DOCUMENTS = [
 
 
 @cache
-def each_alone():
-    model = make_vision_model()
+def each_alone(family="Qwen3_5"):
+    model = make_vision_model(family)
     logits = [model(**each, use_cache=False).logits[0] for each in DOCUMENTS]
     labels = torch.cat([each["input_ids"][0, 1:] for each in DOCUMENTS])
     loss = torch.nn.functional.cross_entropy(torch.cat([each[:-1] for each in logits]), labels)
     return with_gradients(model, loss, torch.cat(logits))
 
 
-@pytest.mark.parametrize(("ranks", "layout"), [(2, "zigzag"), (7, "contiguous")])
-def test_cuts_may_fall_within_pictures(threads, ranks, layout):
-    models, batch, patches = [make_vision_model() for _ in range(ranks)], collated(DOCUMENTS), {}
+@pytest.mark.parametrize(
+    ("family", "ranks", "layout"),
+    [("Qwen3_5", 2, "zigzag"), ("Qwen3_5", 7, "contiguous")] + [("Qwen4Exp", 2, "zigzag")] * bool(INDEXED),
+)
+def test_cuts_may_fall_within_pictures(threads, family, ranks, layout):
+    models, batch, patches = [make_vision_model(family) for _ in range(ranks)], collated(DOCUMENTS), {}
 
     def work(group, rank):
         model = hf.enable(models[rank], group=group)
         shard = hf.shard_batch(model, batch, layout=layout)
         patches[rank], result = len(shard["pixel_values"]), model(**shard)
-        assert None not in torch.autograd.grad(result.loss, [*model.parameters()], retain_graph=True, allow_unused=True)
+        learned = [x for name, x in model.named_parameters() if ".indexer." not in name]
+        assert None not in torch.autograd.grad(result.loss, learned, retain_graph=True, allow_unused=True)
         return with_gradients(model, result.loss, shard["cp_context"].gather(result.logits)[0])
 
-    assert_agree(summed(threads(ranks, work)), each_alone())
+    assert_agree(summed(threads(ranks, work)), each_alone(family))
     if ranks == 7:  # The fifth rank has only text, and encodes the smallest picture.
         assert [patches[rank] for rank in range(ranks)] == [96, 120, 48, 8, 8, 24, 40]
 

@@ -7,7 +7,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from deltarelay import hf
-from hf_models import FAMILIES, make_documents, make_model, packed, transformers
+from hf_models import DENSE, make_documents, make_model, packed, transformers
 from hf_threads import threads  # noqa: F401 (a fixture)
 from plans import parts, step
 
@@ -29,7 +29,7 @@ def default_config(family, **changes):
 
 
 @pytest.mark.parametrize(
-    ("family", "changes"), [(name, {}) for name in FAMILIES] + [each for each in VARIANTS if each[0] in FAMILIES]
+    ("family", "changes"), [(name, {}) for name in DENSE] + [each for each in VARIANTS if each[0] in DENSE]
 )
 def test_the_parameters_are_the_model_s_matrices(family, changes):
     config = default_config(family, num_hidden_layers=7, **changes)
@@ -39,7 +39,7 @@ def test_the_parameters_are_the_model_s_matrices(family, changes):
     assert step(saved(config), [8]).parameters == sum(x.numel() for x in matrices)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", DENSE)
 def test_layers_without_a_list_follow_the_family_s_rule(family):
     for layers in range(2, 14):
         listed = saved(default_config(family, num_hidden_layers=layers))
@@ -59,7 +59,7 @@ def counted_flop(model, batch):
     return counter.get_total_flops()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", DENSE)
 @pytest.mark.parametrize("checkpointing", ["low_memory", "layers", "none"])
 def test_the_products_are_those_that_a_step_runs(family, checkpointing):
     model = hf.enable(make_model(family).train(), low_memory=checkpointing == "low_memory")
