@@ -77,6 +77,7 @@ add_library(deltarelay SHARED
   src/parallel/forecast_attention.cpp
   src/parallel/forecast_families.cpp
   src/parallel/forecast_model.cpp
+  src/parallel/forecast_sparse.cpp
   src/parallel/forecast_step.cpp
   src/ops/attention.cpp
   src/ops/chunk_transitions.cpp

@@ -8,6 +8,7 @@
 
 #include "bindings.h"
 #include "parallel/forecast_attention.h"
+#include "parallel/forecast_sparse.h"
 #include "parallel/forecast_step.h"
 
 namespace deltarelay::python {
@@ -56,6 +57,14 @@ void bind_forecast(nanobind::module_& module) {
       .def_ro("forward_seconds", &AttentionForecast::forward_seconds)
       .def_ro("backward_seconds", &AttentionForecast::backward_seconds)
       .def_ro("waiting_seconds", &AttentionForecast::waiting_seconds);
+  class_<SparsePassForecast>(module, "SparsePassForecast")
+      .def_ro("name", &SparsePassForecast::name)
+      .def_ro("held_areas", &SparsePassForecast::held_areas)
+      .def_ro("areas", &SparsePassForecast::areas)
+      .def_ro("rounds", &SparsePassForecast::rounds)
+      .def_ro("bytes", &SparsePassForecast::bytes)
+      .def_ro("key_bytes", &SparsePassForecast::key_bytes)
+      .def_ro("transfer_seconds", &SparsePassForecast::transfer_seconds);
   class_<StepPart>(module, "StepPart").def_ro("name", &StepPart::name).def_ro("seconds", &StepPart::seconds);
   class_<StepForecast>(module, "StepForecast")
       .def_ro("parts", &StepForecast::parts)
@@ -83,6 +92,12 @@ void bind_forecast(nanobind::module_& module) {
       },
       arg("boundaries"), arg("ranks"), arg("layout"), arg("method"), arg("degree"), arg("sizes"), arg("window").none(),
       arg("costs") = Costs{}, arg("latent") = nanobind::none());
+  // `sizes` is the fields of `SparseLayer`.
+  module.def("sparse_forecast", [](const std::vector<std::int64_t>& boundaries, int ranks, const std::string& layout,
+                                   std::array<int, 8> sizes, const Costs& costs) {
+    const SparseLayer layer{sizes[0], sizes[1], sizes[2], sizes[3], sizes[4], sizes[5], sizes[6], sizes[7]};
+    return forecast(boundaries, ranks, {.layout = layout}, layer, costs);
+  });
   module.def("step_forecast",
              [](const std::vector<std::int64_t>& boundaries, int ranks, const std::string& layout, int degree,
                 const Settings& settings, const std::string& checkpointing, bool frozen, const Costs& costs) {

@@ -88,6 +88,15 @@ class AttentionForecast:
     backward_seconds: float
     waiting_seconds: float
 
+class SparsePassForecast:
+    name: str
+    held_areas: list[int]
+    areas: list[int]
+    rounds: int
+    bytes: int
+    key_bytes: int
+    transfer_seconds: float
+
 class StepPart:
     name: str
     seconds: float
@@ -110,6 +119,9 @@ def attention_forecast(
     costs: Costs = ...,
     latent: Sequence[int] | None = None,
 ) -> AttentionForecast: ...
+def sparse_forecast(
+    boundaries: Sequence[int], ranks: int, layout: str, sizes: Sequence[int], costs: Costs
+) -> list[SparsePassForecast]: ...
 def step_forecast(
     boundaries: Sequence[int],
     ranks: int,

@@ -168,6 +168,20 @@ def loss(case, function=indexer_loss, **overrides):
     return _with_gradients(case, function(*arguments, **options | case.where(overrides)))
 
 
+def step(index_q, index_k, weights, q, k, v, **where):
+    indices = select_keys(index_q, index_k, 24, weights=weights, **where)
+    output, *statistics = sparse_attention(q, k, v, indices, return_stats=True, **where)
+    return (
+        output.square().sum()
+        + indexer_loss(index_q, index_k, q, k, *statistics, indices, weights=weights, **where).sum()
+    )
+
+
+def gradients_of_step(case, function=step, **overrides):
+    leaves = [x.detach().requires_grad_() for x in case["index_q index_k weights q k v"]]
+    return dict(enumerate(torch.autograd.grad(function(*leaves, **case.where(overrides)), leaves)))
+
+
 def assert_best(case, got):
     """The indices have the oracle's form, and differ from its only between scores within rounding of each other."""
     want = case.tensors["indices"]

@@ -9,10 +9,12 @@ import torch
 
 import deltarelay
 import oracle
-from deltarelay._cli.bench import attention, command, convolution, decoding, implementations, row_ops, serving
+from deltarelay._cli.bench import attention, command, convolution, decoding, implementations, row_ops, serving, sparse
 from deltarelay._cli.error_limits import FLOAT32
 from deltarelay._cli.main import main
 from deltarelay._cli.workloads import Shape, make_inputs
+from sparse_cases import attention as attention_over
+from sparse_cases import for_loss, loss, make_case, served
 
 
 def test_info_names_the_instruction_set_in_use(monkeypatch):
@@ -71,6 +73,30 @@ def test_bench_compares_attention_with_pytorch(device, tmp_path, monkeypatch):
         assert min(rows[name]["forward_ms"], rows[name]["both_ms"]) > 0
     assert attention.Shape((5, 2), 1, 1, 1, window=2).forward_flop() == 4 * (12 + 3)
     assert attention.Shape((2,), 1, 1, 3, value_size=2).forward_flop() == 2 * 3 * (3 + 2)
+
+
+def test_bench_times_each_sparse_pass(device, tmp_path, monkeypatch):
+    monkeypatch.setitem(sparse.SHAPES, "tiny", sparse.Shape(2, 1, 16, 2, 16, True, 4, 16, (64,)))
+    served(lambda: loss(for_loss(make_case(device, [8]))))
+    options = ["--sparse", "tiny", "--tokens", "70", "--no-flex", "--dtypes", "bfloat16", "--repeats", "1"]
+    assert main(["bench", "--device", device, *options, "--json", str(tmp_path / "rows.json")]) == 0
+    rows = json.loads((tmp_path / "rows.json").read_text())["rows"]
+    assert [(row["tokens"], row["choices"]) for row in rows] == [(70, "scattered"), (70, "clustered")]
+    for times in (row["microseconds"] for row in rows):
+        assert times["total"] == pytest.approx(times["selection"] + times["forward"] + times["backward"])
+        assert min(times["loss"], times["dense loss"]) > 0
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("choices", sparse.CHOICES)
+def test_the_benchmark_s_choices_are_full_and_the_same_for_flex_attention(choices):
+    case = make_case("cpu", [700], budget=64, sizes=(16, 16))
+    indices = sparse.make_indices(sparse.SHAPES["cpu"]._replace(budget=64), 700, choices, "cpu")
+    assert torch.equal(indices < 0, case.tensors["indices"] < 0)
+    shared = (indices[640:-1] == indices[641:]).float().mean()
+    assert shared > 0.7 if choices == "clustered" else shared < 0.3
+    want = attention_over(case.having(indices=indices))["output"]  # It checks each index.
+    torch.testing.assert_close(sparse.flex_attention_on(indices, 4, compiled=False)(*case["q k v"]), want)
 
 
 def test_bench_keeps_the_forward_of_a_peer_without_a_backward(monkeypatch, capsys):

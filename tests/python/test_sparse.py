@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 import deltarelay
 from attention_cases import assert_right
 from cases import assert_same_bits, poisoned_allocations
-from deltarelay import _native, indexer_loss, keep_attention, select_keys, sparse_attention, varlen_attention
+from deltarelay import _native, indexer_loss, keep_attention, select_keys, varlen_attention
 from sparse_cases import (
     GLM,
     QWEN4,
@@ -19,10 +19,12 @@ from sparse_cases import (
     each_op,
     expected_attention,
     for_loss,
+    gradients_of_step,
     loss,
     make_case,
     selection,
     served,
+    step,
 )
 
 
@@ -163,19 +165,10 @@ def test_autocast(device, op):
     assert_same_bits({name: x.to(want[name].dtype) for name, x in got.items()}, want)
 
 
-def step(index_q, index_k, weights, q, k, v, **where):
-    indices = select_keys(index_q, index_k, 24, weights=weights, **where)
-    output, *statistics = sparse_attention(q, k, v, indices, return_stats=True, **where)
-    return (
-        output.square().sum()
-        + indexer_loss(index_q, index_k, q, k, *statistics, indices, weights=weights, **where).sum()
-    )
-
-
-def gradients_of_step(case, function=step, **overrides):
-    leaves = [x.detach().requires_grad_() for x in case["index_q index_k weights q k v"]]
+@pytest.fixture
+def deterministic():
     with poisoned_allocations():
-        return dict(enumerate(torch.autograd.grad(function(*leaves, **case.where(overrides)), leaves)))
+        yield
 
 
 def kept_step(*tensors, **where):
@@ -183,6 +176,7 @@ def kept_step(*tensors, **where):
 
 
 @pytest.mark.parametrize("function", [step, kept_step])
+@pytest.mark.usefixtures("deterministic")
 def test_a_step_compiles_to_one_graph(device, function):
     case = make_case(device)
     want = served(lambda: gradients_of_step(case))
@@ -190,6 +184,7 @@ def test_a_step_compiles_to_one_graph(device, function):
     assert_same_bits(gradients_of_step(case, torch.compile(function, backend="aot_eager", fullgraph=True)), want)
 
 
+@pytest.mark.usefixtures("deterministic")
 def test_a_checkpoint_keeps_the_choice_and_the_output(device, monkeypatch):
     case, calls = make_case(device), []
     want = served(lambda: gradients_of_step(case))

@@ -20,10 +20,12 @@ from sparse_cases import (
     expected_attention,
     expected_loss,
     for_loss,
+    gradients_of_step,
     loss,
     make_case,
     selection,
     served,
+    step,
 )
 
 LAYOUTS = ["contiguous", "per_document", "zigzag", "zigzag_row"]
@@ -102,6 +104,21 @@ def test_decodes_are_computed_everywhere_and_count_once(device, op):
     for other in others:
         for name, x in other.items():
             assert not x[:10].any() if name.startswith("d") else torch.equal(x[:10], first[name][:10]), name
+
+
+@pytest.mark.usefixtures("compiler_on_threads")
+def test_a_compiled_step(device):
+    case = make_case(device, [50])
+    torch.compiler.reset()
+    compiled = torch.compile(step, backend="aot_eager", fullgraph=True)
+
+    def work(context):
+        shard = case.map(lambda x: context.shard(x, 0))
+        return [gradients_of_step(shard, function, cp_context=context) for function in (compiled, step)]
+
+    with poisoned_allocations():
+        for pair in served(lambda: on_contexts(2, case.boundaries, work)):
+            assert_same_bits(*pair)
 
 
 def failing_on_rank_1(op, change, own_error, others_error):

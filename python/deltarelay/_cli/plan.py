@@ -28,6 +28,8 @@ _ATTENTION_HEADER = (
     "both",
     "waiting",
 )
+_SPARSE_HEADER = ("ranks", "pass", "rounds", "MiB moved", "MiB of keys", "mean area", "as held", "busiest", "transfers")
+_INDEXER = 16, 256
 _FROM_THE_MODEL = ("heads", "key_dim", "value_dim", "key_heads", "window", "latent", "group_size")
 
 
@@ -55,7 +57,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     instead("--svg", type=Path, metavar="FILE", help="draw the schedules of the first count of ranks")
     instead("--attention", action="store_true", help="plan causal softmax attention instead")
     instead("--model", type=Path, metavar="CONFIG", help="predict a training step instead: a config.json or its folder")
-    add("--key-heads", type=positive, help="for --attention; default: --heads")
+    instead("--sparse", nargs=2, type=positive, metavar=("BUDGET", "GROUP"), help="plan sparse attention instead")
+    add("--indexer", nargs=2, type=positive, metavar=("HEADS", "SIZE"), help=f"for --sparse; default: {_INDEXER}")
+    add("--key-heads", type=positive, help="for --attention and --sparse; default: --heads")
     add("--window", type=positive, metavar="KEYS", help="for --attention: the keys that a query sees; default: all")
     add(
         "--latent",
@@ -69,11 +73,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _refuse_unread_options(arguments: argparse.Namespace) -> None:
+    if arguments.indexer and not arguments.sparse:
+        raise ValueError("plan: --indexer must come with --sparse, got it alone")
     if arguments.model:
         if unread := [name for name in _FROM_THE_MODEL if getattr(arguments, name)]:
             raise ValueError(f"plan: --{unread[0].replace('_', '-')} has no effect with --model")
     elif arguments.checkpointing or arguments.frozen:
         raise ValueError("plan: --checkpointing and --frozen must come with --model, got them alone")
+    elif arguments.sparse:
+        if unread := [name for name in ("window", "latent", "group_size") if getattr(arguments, name)]:
+            raise ValueError(f"plan: --{unread[0].replace('_', '-')} has no effect with --sparse")
     elif not arguments.attention and (arguments.key_heads or arguments.window or arguments.latent):
         raise ValueError("plan: --latent, --key-heads and --window must come with --attention, got them alone")
 
@@ -98,11 +107,14 @@ def _cells(forecast: _native.Forecast) -> list[str]:
     return [rounds, *(f"{size / 2**20:,.1f}" for size in sizes), *(f"{1e3 * time:.3f}" for time in times)]
 
 
+def _attention_sizes(arguments: argparse.Namespace, costs: _native.Costs) -> tuple[int, ...]:
+    return costs.value_heads, arguments.key_heads or costs.value_heads, costs.key_dim, costs.value_dim
+
+
 def _attention_rows(
     arguments: argparse.Namespace, boundaries: list[int], costs: _native.Costs
 ) -> Iterator[list[object]]:
-    sizes = costs.value_heads, arguments.key_heads or costs.value_heads, costs.key_dim, costs.value_dim
-    earlier = arguments.window and arguments.window - 1
+    sizes, earlier = _attention_sizes(arguments, costs), arguments.window and arguments.window - 1
     for ranks, method in product(arguments.ranks, ATTENTION_METHODS):
         each = _native.attention_forecast(
             boundaries,
@@ -125,6 +137,24 @@ def _attention_rows(
             *(f"{area / (mean or 1):.2f}" for area in (max(each.held_areas), max(each.areas), each.area_in_step)),
             *(f"{1e3 * time:,.2f}" for time in (*passes, sum(passes), each.waiting_seconds)),
         ]
+
+
+def _sparse_rows(arguments: argparse.Namespace, boundaries: list[int], costs: _native.Costs) -> Iterator[list[object]]:
+    sizes = *_attention_sizes(arguments, costs), *(arguments.indexer or _INDEXER), *arguments.sparse
+    for ranks in arguments.ranks:
+        for each in _native.sparse_forecast(boundaries, ranks, arguments.layout, sizes, costs):
+            mean = sum(each.areas) / ranks
+            memory = [f"{size / 2**20:,.1f}" for size in (each.bytes, each.key_bytes)]
+            balance = [f"{max(areas) / (mean or 1):.2f}" for areas in (each.held_areas, each.areas)]
+            yield [
+                ranks,
+                each.name,
+                each.rounds,
+                *memory,
+                f"{mean:.3g}",
+                *balance,
+                f"{1e3 * each.transfer_seconds:,.2f}",
+            ]
 
 
 def _step_text(arguments: argparse.Namespace, boundaries: list[int], costs: _native.Costs) -> str:
@@ -151,8 +181,9 @@ def _step_text(arguments: argparse.Namespace, boundaries: list[int], costs: _nat
 
 def _preamble(arguments: argparse.Namespace, subject: str) -> str:
     inside, between = (f"{wire[0]:g} us and {wire[1]:g} GB/s" for wire in (arguments.inside, arguments.between))
+    source = "and leave out the kernels" if arguments.sparse else "from rates measured on one H100"
     return (
-        f"A prediction, not a measurement, for {subject}.\nTimes are milliseconds, from rates measured on one H100.\n"
+        f"A prediction, not a measurement, for {subject}.\nTimes are milliseconds, {source}.\n"
         f"The links are assumed: {inside} inside nodes of {arguments.ranks_per_node}, and {between} between them."
     )
 
@@ -167,6 +198,11 @@ def run(arguments: argparse.Namespace) -> int:
     costs, layout, degree = _costs(arguments), arguments.layout, arguments.ulysses_degree
     if arguments.model:
         print(_step_text(arguments, boundaries, costs))
+        return 0
+    if arguments.sparse:
+        text = table([_SPARSE_HEADER, *_sparse_rows(arguments, boundaries, costs)], text_columns=2)
+        print(_preamble(arguments, "one layer of sparse attention"))
+        print(f'"As held" and "busiest" are areas over the mean.\n\n{text}')
         return 0
     if arguments.attention:
         text = table([_ATTENTION_HEADER, *_attention_rows(arguments, boundaries, costs)], text_columns=2)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import math
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -21,6 +22,9 @@ from .._attention import varlen_attention
 from .._context import Context, build_cp_context
 from .._convolution import causal_conv1d
 from .._delta_rule.training import chunk_gated_delta_rule, chunk_kda
+from .._sparse.attention import sparse_attention
+from .._sparse.loss import indexer_loss
+from .._sparse.selection import select_keys
 from .error_limits import limit
 from .options import ATTENTION_METHODS, chosen_device, lengths, methods, positive, table
 from .workloads import Rule, Shape, make_inputs
@@ -29,8 +33,24 @@ Results = dict[str, Tensor]
 
 _HEADER = ("op", "layout", "method", "worst result", "error", "worst gradient", "error", "ms", "")
 _REGIME = "persistent"
-_RESULTS = ("output", "final_state", "row_max", "row_sum")
-_BY_TOKEN = ("output", "row_max", "row_sum", "q", "k", "v", "g", "beta", "x")
+_RESULTS = ("output", "final_state", "row_max", "row_sum", "indices")
+_BY_TOKEN = (
+    "output",
+    "row_max",
+    "row_sum",
+    "indices",
+    "q",
+    "k",
+    "v",
+    "g",
+    "beta",
+    "x",
+    "index_q",
+    "index_k",
+    "weights",
+)
+_SPARSE_OPS = "sparse attention", "indexer's loss"
+_BUDGET, _GROUP_SIZE, _INDEXER_HEADS, _INDEX_SCALE = 32, 4, 4, 1 / 32
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,7 +84,9 @@ class Problem:
         incoming = [local("output", self.grad_output).to(results[0].dtype)]
         if self.grad_final_state is not None:
             incoming.append(self.grad_final_state)
-        gradients = torch.autograd.grad(results[: len(incoming)], list(leaves.values()), incoming)
+        gradients = torch.autograd.grad(
+            results[: len(incoming)], list(leaves.values()), incoming, materialize_grads=True
+        )
         return {
             **{name: result.detach() for name, result in zip(("output", *self.others), results, strict=True)},
             **dict(zip(leaves, gradients, strict=True)),
@@ -79,6 +101,20 @@ class Problem:
 def _attention(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None = None, **options: Any) -> list[Tensor]:
     """On a batch of one row, like the other ops."""
     return [x[None] for x in varlen_attention(q[0], k[0], v[0], cu_seqlens, causal=True, return_stats=True, **options)]
+
+
+def _sparse(
+    with_loss: bool, cp_context: Context | None, cu_seqlens: Tensor | None = None, **rows: Tensor
+) -> list[Tensor]:
+    """Attention's results and the indices; or the sum of the indexer's two losses."""
+    where: dict[str, Any] = {"cu_seqlens": cu_seqlens, "group_size": _GROUP_SIZE, "cp_context": cp_context}
+    q, k, v, index_q, index_k, weights = (rows[name][0] for name in ("q", "k", "v", "index_q", "index_k", "weights"))
+    indices: Any = select_keys(index_q, index_k, _BUDGET, weights=weights, scale=_INDEX_SCALE, **where)
+    output, row_max, row_sum = sparse_attention(q, k, v, indices, return_stats=True, **where)
+    if not with_loss:
+        return [x[None] for x in (output, row_max, row_sum, indices)]
+    loss = partial(indexer_loss, index_q, index_k, q, k, row_max, row_sum, weights=weights, index_scale=_INDEX_SCALE)
+    return [(loss(indices, **where) + loss(**where))[None]]
 
 
 def _problems(arguments: argparse.Namespace, documents: list[int], device: torch.device) -> dict[str, Problem]:
@@ -111,14 +147,20 @@ def _problems(arguments: argparse.Namespace, documents: list[int], device: torch
     q, grad_output = random(2, 1, sum(documents), heads, size, dtype=dtype)
     k, v = random(2, 1, sum(documents), heads // math.gcd(heads, 2), size, dtype=dtype)
     problems["attention"] = Problem(_attention, {"q": q, "k": k, "v": v}, grad_output, None, ("row_max", "row_sum"))
+    # On small integers the indexer's scores are exact in any type, so the choices must be equal.
+    indexer = {"index_q": (_INDEXER_HEADS, size), "index_k": (size,), "weights": (_INDEXER_HEADS,)}
+    inputs = {name: random(1, sum(documents), *sizes, dtype=dtype).round() for name, sizes in indexer.items()}
+    inputs |= {"q": q, "k": k, "v": v}
+    problems[_SPARSE_OPS[0]] = Problem(partial(_sparse, False), inputs, grad_output, None, _RESULTS[2:])
+    problems[_SPARSE_OPS[1]] = Problem(partial(_sparse, True), inputs, random(1, sum(documents)), None, ())
     return problems
 
 
 def _splits(op: str, heads: int) -> Iterator[tuple[str, str, dict[str, Any]]]:
     ranks = dist.get_world_size()
     for layout in ("contiguous", "per_document", "zigzag", "zigzag_row"):
-        if op == "convolution":
-            yield layout, "halo", {}
+        if op in ("convolution", *_SPARSE_OPS):
+            yield layout, "halo" if op == "convolution" else "lending", {}
             continue
         choices = methods(layout, max(2, math.isqrt(ranks)))
         if op == "attention":
@@ -145,7 +187,9 @@ def _errors(got: Results, want: Results, context: Context) -> dict[str, float]:
 
 
 def _limit(op: str, name: str, dtype: str) -> float:
-    regime = "typical" if op in ("convolution", "attention") else _REGIME
+    if name == "indices":
+        return sys.float_info.min
+    regime = _REGIME if op in ("gdn", "kda") else "typical"
     return limit(name if name in _RESULTS else f"d{name}", getattr(torch, dtype), regime)
 
 
@@ -165,9 +209,15 @@ def compare(arguments: argparse.Namespace, device: torch.device) -> int:
     """Runs on the default group. Every rank returns the same status."""
     documents = list(chain.from_iterable(arguments.documents or [[100, 861, 63]]))
     cu_seqlens = torch.tensor([0, *documents]).cumsum(0)
-    rows, mismatches = [], 0
+    rows, left_out, mismatches = [], [], 0
     for op, problem in _problems(arguments, documents, device).items():
-        want = problem.on_one_rank(cu_seqlens)
+        try:
+            want = problem.on_one_rank(cu_seqlens)
+        except ValueError as error:
+            if "has no kernels" not in str(error):
+                raise
+            left_out.append(f"Left out {op}: {error}")
+            continue
         for layout, label, options in _splits(op, arguments.heads):
             context = build_cp_context(cu_seqlens, None, layout=layout, **options)
             errors = _errors(problem.results(context), want, context)
@@ -183,7 +233,7 @@ def compare(arguments: argparse.Namespace, device: torch.device) -> int:
     if dist.get_rank() == 0:
         print(f"{dist.get_world_size()} ranks on {device.type}, {arguments.dtype}; times are forward + backward.\n")
         print(table([_HEADER, *rows], text_columns=7))
-        print(f"\n{len(rows) - mismatches} of {len(rows)} splits equal one rank.", flush=True)
+        print(f"\n{len(rows) - mismatches} of {len(rows)} splits equal one rank.", *left_out, sep="\n", flush=True)
     return int(mismatches > 0)
 
 

@@ -36,8 +36,9 @@ class SparsePlanner {
   SparsePlanner(const Layout& layout, std::int64_t reach);
 
   [[nodiscard]] SparsePlan plan(int rank) const;
-  /// The pairs of a query and a key that a rank works on.
-  [[nodiscard]] std::int64_t work(int rank) const { return band_.area(queries_[rank]); }
+  // The pairs of a query and a key within reach: of the queries that a rank holds, and of those that it works on.
+  [[nodiscard]] std::int64_t held_area(int rank) const { return band_.area(holders_.shards()[rank]); }
+  [[nodiscard]] std::int64_t area(int rank) const { return band_.area(queries_[rank]); }
 
  private:
   const Layout& layout_;
