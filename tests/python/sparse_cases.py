@@ -74,16 +74,6 @@ def make_case(device, lengths=LENGTHS, dtype="float32", padding=0, weights="floa
     return case.having(indices=expected_selection(case)["indices"])
 
 
-def served(compute):
-    """Skips the test on a GPU that has no kernels for the op."""
-    try:
-        return compute()
-    except ValueError as error:
-        if "has no kernels for a GPU" in str(error):
-            pytest.skip(str(error))
-        raise
-
-
 def _joined(case, compute, fills):
     """`compute` of each document, and then `fills` for the padding."""
     parts = [compute(document) for document in case.documents()]
@@ -196,7 +186,7 @@ def assert_best(case, got):
 
 def on_all_kernels(case, compute):
     device = case.model.device
-    runs = served(lambda: on_every_kernel(device, compute))
+    runs = on_every_kernel(device, compute)
     if device.type == "cuda":  # The runs above ask for deterministic algorithms.
         runs["in any order"] = compute()
     return runs

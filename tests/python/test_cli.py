@@ -14,7 +14,7 @@ from deltarelay._cli.error_limits import FLOAT32
 from deltarelay._cli.main import main
 from deltarelay._cli.workloads import Shape, make_inputs
 from sparse_cases import attention as attention_over
-from sparse_cases import for_loss, loss, make_case, served
+from sparse_cases import for_loss, loss, make_case
 
 
 def test_info_names_the_instruction_set_in_use(monkeypatch):
@@ -77,7 +77,7 @@ def test_bench_compares_attention_with_pytorch(device, tmp_path, monkeypatch):
 
 def test_bench_times_each_sparse_pass(device, tmp_path, monkeypatch):
     monkeypatch.setitem(sparse.SHAPES, "tiny", sparse.Shape(2, 1, 16, 2, 16, True, 4, 16, (64,)))
-    served(lambda: loss(for_loss(make_case(device, [8]))))
+    loss(for_loss(make_case(device, [8])))  # The command would not raise for a GPU without kernels.
     options = ["--sparse", "tiny", "--tokens", "70", "--no-flex", "--dtypes", "bfloat16", "--repeats", "1"]
     assert main(["bench", "--device", device, *options, "--json", str(tmp_path / "rows.json")]) == 0
     rows = json.loads((tmp_path / "rows.json").read_text())["rows"]

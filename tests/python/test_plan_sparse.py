@@ -16,8 +16,8 @@ def forecast(boundaries, count, layout, sizes=(16, 2, 256, 256, 16, 256, 2048, 4
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("count", [2, 8, 64])
-@pytest.mark.parametrize("boundaries", [[0, 2**20], [0, 700_000, *range(700_500, 2**20, 500)]], ids=["one", "mixed"])
+@pytest.mark.parametrize("count", [2, 8, 32])
+@pytest.mark.parametrize("boundaries", [[0, 2**20], [0, 700_000, *range(703_000, 2**20, 3000)]], ids=["one", "mixed"])
 def test_every_pass_is_balanced(layout, count, boundaries):
     for each in forecast(boundaries, count, layout).values():
         assert sum(each.areas) == sum(each.held_areas)

@@ -23,7 +23,6 @@ from sparse_cases import (
     loss,
     make_case,
     selection,
-    served,
     step,
 )
 
@@ -82,7 +81,7 @@ def test_of_equal_scores_the_earlier_group_wins(device, options):
 def test_a_choice_among_nan_is_valid(device):
     case = make_case(device)
     case.tensors["index_k"][::3] = torch.nan
-    got = served(lambda: selection(case))["indices"]
+    got = selection(case)["indices"]
     assert torch.equal(got < 0, case.tensors["indices"] < 0)
     on_host = case.having(indices=got).map(torch.Tensor.cpu)
     assert attention(on_host)["output"].isfinite().all()
@@ -105,7 +104,7 @@ def test_a_budget_of_everything_is_causal_attention(device):
     def dense(q, k, v, _, cu_seqlens, group_size, **options):
         return varlen_attention(q, k, v, cu_seqlens, causal=True, **options)
 
-    assert_right({"sparse": served(lambda: attention(case))}, attention(case, dense), torch.float32)
+    assert_right({"sparse": attention(case)}, attention(case, dense), torch.float32)
 
 
 @each_check
@@ -130,7 +129,7 @@ def test_the_same_bits_from_any_threads_and_at_every_call(device, op):
         for count in (1, 5):
             torch.set_num_threads(count)
             with poisoned_allocations():
-                results.append(served(lambda: op(case)))
+                results.append(op(case))
     finally:
         torch.set_num_threads(threads)
     assert_same_bits(*results)
@@ -141,7 +140,7 @@ def test_nan_stays_in_its_document(device, op):
     case = for_loss(make_case(device, [37, 50, 41]))
     rows = torch.arange(37, 87, device=device)
     with poisoned_allocations():
-        want = served(lambda: op(case))
+        want = op(case)
         got = op(case.map(lambda x: x.index_fill(0, rows, torch.nan) if x.is_floating_point() else x))
     assert_same_bits(*({name: torch.cat([x[:37], x[87:]]) for name, x in each.items()} for each in (got, want)))
 
@@ -149,7 +148,7 @@ def test_nan_stays_in_its_document(device, op):
 def test_the_loss_trains_only_the_indexer(device):
     case = for_loss(make_case(device, [60], weights=None)).map(lambda x: x.requires_grad_(x.is_floating_point()))
     arguments = case["index_q index_k q k row_max row_sum indices"]
-    served(lambda: indexer_loss(*arguments, group_size=4)).sum().backward()
+    indexer_loss(*arguments, group_size=4).sum().backward()
     assert [x.grad is not None for x in arguments] == [True, True] + [False] * 5
     assert not select_keys(*arguments[:2], 8, group_size=4, return_stats=True)[1].requires_grad
 
@@ -159,7 +158,7 @@ def test_autocast(device, op):
     case = for_loss(make_case(device, dtype="bf16"))
     vectors = {name: case.tensors[name].float() for name in ("q", "k", "v", "index_q", "index_k")}
     with poisoned_allocations():
-        want = served(lambda: op(case))
+        want = op(case)
         with torch.autocast(device, torch.bfloat16):
             got = op(case.having(**vectors))
     assert_same_bits({name: x.to(want[name].dtype) for name, x in got.items()}, want)
@@ -179,7 +178,7 @@ def kept_step(*tensors, **where):
 @pytest.mark.usefixtures("deterministic")
 def test_a_step_compiles_to_one_graph(device, function):
     case = make_case(device)
-    want = served(lambda: gradients_of_step(case))
+    want = gradients_of_step(case)
     torch.compiler.reset()
     assert_same_bits(gradients_of_step(case, torch.compile(function, backend="aot_eager", fullgraph=True)), want)
 
@@ -187,7 +186,7 @@ def test_a_step_compiles_to_one_graph(device, function):
 @pytest.mark.usefixtures("deterministic")
 def test_a_checkpoint_keeps_the_choice_and_the_output(device, monkeypatch):
     case, calls = make_case(device), []
-    want = served(lambda: gradients_of_step(case))
+    want = gradients_of_step(case)
     for name in ("select_keys", "sparse_attention_forward"):
         native = getattr(_native, name)
         monkeypatch.setattr(_native, name, lambda *given, native=native: calls.append(native) or native(*given))
@@ -218,7 +217,7 @@ def test_on_a_gpu_such_an_index_chooses_nothing(options):
     case = make_case("cuda", **options)
     indices = case.tensors["indices"]
     outside = torch.tensor([2**31 - 1, -(2**31), 33, -2, 2**29, 1000, 2**30], dtype=torch.int32, device="cuda")
-    got = served(lambda: attention(case.having(indices=torch.where(indices < 0, outside, indices))))
+    got = attention(case.having(indices=torch.where(indices < 0, outside, indices)))
     assert_right({"outside": got}, expected_attention(case), case.model.dtype)
 
 

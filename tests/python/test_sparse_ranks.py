@@ -24,7 +24,6 @@ from sparse_cases import (
     loss,
     make_case,
     selection,
-    served,
     step,
 )
 
@@ -41,7 +40,7 @@ def split(op, case, count, **options):
         return {name: context.gather(x, 0) for name, x in on_shard(op, case, context).items()}
 
     with poisoned_allocations():
-        return served(lambda: on_contexts(count, case.boundaries, work, **options))[0]
+        return on_contexts(count, case.boundaries, work, **options)[0]
 
 
 def check(name, case, count, **options):
@@ -117,7 +116,7 @@ def test_a_compiled_step(device):
         return [gradients_of_step(shard, function, cp_context=context) for function in (compiled, step)]
 
     with poisoned_allocations():
-        for pair in served(lambda: on_contexts(2, case.boundaries, work)):
+        for pair in on_contexts(2, case.boundaries, work):
             assert_same_bits(*pair)
 
 

@@ -92,7 +92,7 @@ def _call(context: Context | None, tensors: Tensors, options: Options) -> Tensor
         tensors = tensors._replace(index_q=index_q, index_k=index_k, q=q, k=k)
     split, traced = split_of(context), is_traced(_OP, tensors.index_q, tensors)
     constants = [x.detach() if wants_gradient((x,)) else x for x in tensors[_LEARNED:]]  # type: ignore[union-attr]
-    tensors = Tensors(*tensors[:_LEARNED], *constants)
+    tensors = Tensors._make([*tensors[:_LEARNED], *constants])
     loss: Tensor
     if traced:
         loss = split.operator(_OP)(*tensors, *options, *split)[0]

@@ -27,8 +27,8 @@ def ngram_ids(decoder: Any, documents: Documents, arguments: dict[str, Any]) -> 
     if ids is None:
         ids = decoder.reverse_embedding(arguments["inputs_embeds"])
     where = {"cu_seqlens": documents.boundaries_on(ids.device), "cp_context": documents.context}
-    end = decoder.config.eos_token_id
-    end = end[0] if isinstance(end, list) else end
+    ends = decoder.config.eos_token_id
+    end: int = ends[0] if isinstance(ends, list) else ends
     # float32 holds a vocabulary's ids exactly.
     shifted = windows((ids - end).float().view(1, -1, 1), decoder.config.ngram_size, **where)
     return shifted.view(*ids.shape, -1).long() + end

@@ -27,4 +27,5 @@ def windows(x: Tensor, width: int, **where: Any) -> Tensor:
     """
     taps = torch.eye(width, dtype=x.dtype, device=x.device).repeat_interleave(x.shape[2], 0)
     with torch.autocast(x.device.type, enabled=False):
-        return causal_conv1d(x.repeat(1, 1, width), taps, **where)[0].unflatten(2, (width, -1))
+        copies, _ = causal_conv1d(x.repeat(1, 1, width), taps, **where)
+    return torch.unflatten(copies, 2, (width, -1))

@@ -1,5 +1,5 @@
 # Through the shared library and the public headers alone.
-add_executable(api_tests api_test.cpp attention_test.cpp norm_test.cpp serving_test.cpp)
+add_executable(api_tests api_test.cpp attention_test.cpp norm_test.cpp serving_test.cpp sparse_test.cpp)
 target_link_libraries(api_tests PRIVATE deltarelay GTest::gtest_main)
 target_compile_options(api_tests PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
 add_test(NAME api COMMAND api_tests)
