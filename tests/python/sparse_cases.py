@@ -74,16 +74,6 @@ def make_case(device, lengths=LENGTHS, dtype="float32", padding=0, weights="floa
     return case.having(indices=expected_selection(case)["indices"])
 
 
-def served(compute):
-    """Skips the test on a GPU that has no kernels for the op."""
-    try:
-        return compute()
-    except ValueError as error:
-        if "has no kernels for a GPU" in str(error):
-            pytest.skip(str(error))
-        raise
-
-
 def _joined(case, compute, fills):
     """`compute` of each document, and then `fills` for the padding."""
     parts = [compute(document) for document in case.documents()]
@@ -168,6 +158,20 @@ def loss(case, function=indexer_loss, **overrides):
     return _with_gradients(case, function(*arguments, **options | case.where(overrides)))
 
 
+def step(index_q, index_k, weights, q, k, v, **where):
+    indices = select_keys(index_q, index_k, 24, weights=weights, **where)
+    output, *statistics = sparse_attention(q, k, v, indices, return_stats=True, **where)
+    return (
+        output.square().sum()
+        + indexer_loss(index_q, index_k, q, k, *statistics, indices, weights=weights, **where).sum()
+    )
+
+
+def gradients_of_step(case, function=step, **overrides):
+    leaves = [x.detach().requires_grad_() for x in case["index_q index_k weights q k v"]]
+    return dict(enumerate(torch.autograd.grad(function(*leaves, **case.where(overrides)), leaves)))
+
+
 def assert_best(case, got):
     """The indices have the oracle's form, and differ from its only between scores within rounding of each other."""
     want = case.tensors["indices"]
@@ -182,7 +186,7 @@ def assert_best(case, got):
 
 def on_all_kernels(case, compute):
     device = case.model.device
-    runs = served(lambda: on_every_kernel(device, compute))
+    runs = on_every_kernel(device, compute)
     if device.type == "cuda":  # The runs above ask for deterministic algorithms.
         runs["in any order"] = compute()
     return runs
