@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from typing import Any
 
@@ -103,17 +103,30 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None = None
     return [x[None] for x in varlen_attention(q[0], k[0], v[0], cu_seqlens, causal=True, return_stats=True, **options)]
 
 
+def _selection(rows: Results, **where: Any) -> Any:
+    q, k, weights = (rows[name][0] for name in ("index_q", "index_k", "weights"))
+    return select_keys(q, k, _BUDGET, group_size=_GROUP_SIZE, weights=weights, scale=_INDEX_SCALE, **where)
+
+
 def _sparse(
-    with_loss: bool, cp_context: Context | None, cu_seqlens: Tensor | None = None, **rows: Tensor
+    with_loss: bool,
+    chosen: Callable[[], Tensor],
+    cp_context: Context | None,
+    cu_seqlens: Tensor | None = None,
+    **rows: Tensor,
 ) -> list[Tensor]:
-    """Attention's results and the indices; or the sum of the indexer's two losses."""
-    where: dict[str, Any] = {"cu_seqlens": cu_seqlens, "group_size": _GROUP_SIZE, "cp_context": cp_context}
+    """Attention's results and the indices; or the sum of the indexer's two losses.
+
+    Attention takes what one rank has `chosen`, since it would refuse indices that a transfer has spoiled.
+    """
+    where: dict[str, Any] = {"cu_seqlens": cu_seqlens, "cp_context": cp_context}
     q, k, v, index_q, index_k, weights = (rows[name][0] for name in ("q", "k", "v", "index_q", "index_k", "weights"))
-    indices: Any = select_keys(index_q, index_k, _BUDGET, weights=weights, scale=_INDEX_SCALE, **where)
-    output, row_max, row_sum = sparse_attention(q, k, v, indices, return_stats=True, **where)
+    indices = chosen() if cp_context is None else cp_context.shard(chosen(), 0)
+    output, row_max, row_sum = sparse_attention(q, k, v, indices, group_size=_GROUP_SIZE, return_stats=True, **where)
     if not with_loss:
-        return [x[None] for x in (output, row_max, row_sum, indices)]
-    loss = partial(indexer_loss, index_q, index_k, q, k, row_max, row_sum, weights=weights, index_scale=_INDEX_SCALE)
+        return [x[None] for x in (output, row_max, row_sum, _selection(rows, **where))]
+    where |= {"group_size": _GROUP_SIZE, "weights": weights, "index_scale": _INDEX_SCALE}
+    loss = partial(indexer_loss, index_q, index_k, q, k, row_max, row_sum)
     return [(loss(indices, **where) + loss(**where))[None]]
 
 
@@ -151,8 +164,9 @@ def _problems(arguments: argparse.Namespace, documents: list[int], device: torch
     indexer = {"index_q": (_INDEXER_HEADS, size), "index_k": (size,), "weights": (_INDEXER_HEADS,)}
     inputs = {name: random(1, sum(documents), *sizes, dtype=dtype).round() for name, sizes in indexer.items()}
     inputs |= {"q": q, "k": k, "v": v}
-    problems[_SPARSE_OPS[0]] = Problem(partial(_sparse, False), inputs, grad_output, None, _RESULTS[2:])
-    problems[_SPARSE_OPS[1]] = Problem(partial(_sparse, True), inputs, random(1, sum(documents)), None, ())
+    chosen = cache(partial(_selection, inputs, cu_seqlens=torch.tensor([0, *documents]).cumsum(0)))
+    problems[_SPARSE_OPS[0]] = Problem(partial(_sparse, False, chosen), inputs, grad_output, None, _RESULTS[2:])
+    problems[_SPARSE_OPS[1]] = Problem(partial(_sparse, True, chosen), inputs, random(1, sum(documents)), None, ())
     return problems
 
 
