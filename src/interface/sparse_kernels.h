@@ -139,7 +139,7 @@ struct IndexerLossBackwardParams {
   bool deterministic = true;
 };
 
-/// One pass's kernels. A back end may have any of the five without the others.
+/// One pass's kernels.
 template <class Params>
 class SparseKernel {
  public:
@@ -150,7 +150,6 @@ class SparseKernel {
   virtual void run(const Params& params, const Execution& execution) const = 0;
 };
 
-/// An op is refused on a device where one of its passes is null.
 struct SparseKernels {
   const SparseKernel<SelectionParams>* selection = nullptr;
   const SparseKernel<SparseForwardParams>* forward = nullptr;

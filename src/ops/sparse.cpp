@@ -25,7 +25,6 @@ class KeySelection {
 
   const Checker check{"select_keys"};
 
-  static bool is_served_by(const SparseKernels& kernels) { return kernels.selection != nullptr; }
   [[nodiscard]] Argument model() const { return {"q", call_.indexer.q}; }
   [[nodiscard]] const Context* context() const { return call_.groups.context; }
   void check_values() const {}
@@ -68,9 +67,6 @@ class SparseAttention {
 
   const Checker check{"sparse_attention"};
 
-  static bool is_served_by(const SparseKernels& kernels) {
-    return kernels.forward != nullptr && kernels.backward != nullptr;
-  }
   [[nodiscard]] Argument model() const { return {"q", inputs_.q}; }
   [[nodiscard]] const Context* context() const { return inputs_.groups.context; }
   void check_values() const { groups_.check_values(check, inputs_.indices); }
@@ -142,9 +138,6 @@ class IndexerLoss {
 
   const Checker check{"indexer_loss"};
 
-  static bool is_served_by(const SparseKernels& kernels) {
-    return kernels.loss_forward != nullptr && kernels.loss_backward != nullptr;
-  }
   [[nodiscard]] Argument model() const { return {"index_q", inputs_.indexer.q}; }
   [[nodiscard]] const Context* context() const { return inputs_.groups.context; }
   void check_values() const { groups_.check_values(check, inputs_.indices); }
@@ -231,10 +224,6 @@ Signature sparse_signature(Params params) {
 template <class Op, class Call>
 auto sparse_steps(const Op& op, const Call& call) {
   const auto params = op.params(call);
-  const Argument model = op.model();
-  if (!Op::is_served_by(backend_for(op.check, model).sparse)) {
-    op.check.fail(model.name, " must be on cpu, since this op has no kernels for a GPU, got ", model.view.device);
-  }
   const Context* const context = op.context();
   const auto issue = [params, context](Launcher& launcher) {
     context == nullptr ? launcher.run(params)

@@ -11,6 +11,9 @@ import interpreted_triton  # noqa: F401
 LIBRARY = torch.library.Library("_C", "FRAGMENT")
 LIBRARY.define("init_cpu_memory_env(int[] nodes) -> ()")
 LIBRARY.impl("init_cpu_memory_env", lambda nodes: None, "CompositeExplicitAutograd")
+# With AVX-512's bfloat16 instructions, vLLM replaces the convolution's weight by one in another order.
+LIBRARY.define("causal_conv1d_weight_pack(Tensor weight) -> Tensor")
+LIBRARY.impl("causal_conv1d_weight_pack", lambda weight: weight.flip(0), "CompositeExplicitAutograd")
 
 
 def store(key, value, key_cache, value_cache, slots, *_, **__):

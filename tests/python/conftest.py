@@ -47,17 +47,6 @@ def pytest_runtest_setup(item):
             pytest.skip("needs a GPU of 80 GB")
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item):
-    """A GPU's back end may lack a sparse op."""
-    try:
-        return (yield)
-    except (ValueError, AssertionError) as error:
-        if item.get_closest_marker("gpu") and "this op has no kernels for a GPU" in str(error):
-            pytest.skip(str(error))
-        raise
-
-
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param

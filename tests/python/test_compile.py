@@ -14,6 +14,7 @@ import convolution_cases
 import deltarelay
 import oracle
 import pool_cases
+import sparse_cases
 from deltarelay import _native
 from deltarelay._cli.error_limits import FLOAT32
 from deltarelay._context import context_over
@@ -21,6 +22,7 @@ from deltarelay._delta_rule.arguments import Options, Tensors
 from deltarelay._delta_rule.saved_size import saved_size
 from test_mixer_step import CALLS as MIXER_STEPS
 from test_mixer_step import make_call as mixer_step_call
+from test_sparse import gradients_of_step
 
 SIZES = {"sizes": (16, 24), "heads": (2, 4)}
 
@@ -192,6 +194,7 @@ def test_every_operator_passes_opcheck(device, rule):
         deltarelay.state_gradient_summary(q, k, g, beta, v)
         deltarelay.chunk_transitions(k, g, beta, 4)
         deltarelay.merge_attention([deltarelay.varlen_attention(q[0], k[0], k[0], return_stats=True)] * 2)
+        gradients_of_step(sparse_cases.make_case(device, [9, 30]))
         for kind in (rule, "convolution"):
             for phase in ("prefill", "decode"):
                 pool_cases.actual(pool_case(device, kind, phase, [3, 2]), phase)
@@ -199,7 +202,8 @@ def test_every_operator_passes_opcheck(device, rule):
     assert {operator.name() for operator in recorder.calls} == {name.replace("ordered_", "") for name in registered}
     for operator, arguments in recorder.calls.items():
         if rule == "kda" and any(
-            op in operator.name() for op in ("convolution", "attention", "norm", "logprobs", "shar", "gather")
+            op in operator.name()
+            for op in ("convolution", "attention", "norm", "logprobs", "shar", "gather", "select", "indexer")
         ):
             continue  # They got the same arguments for GDN.
         if operator.name().endswith("backward"):

@@ -23,12 +23,13 @@ def test_a_result_that_no_machine_can_hold(device, op):
     want = actual(call)
 
     def stretch(name, x):
-        """To 10^8 tokens and 8,192 heads, without memory of their own."""
+        """To 10^8 tokens and many heads, without memory of their own. A GPU refuses attention on more of them."""
         if name == "weight":
             return x[:1].expand(2**20, -1)
         if DIMS.get(name) != 1:
             return x[:, :1].expand(-1, 2**20, -1)
-        return x[:, :1, :1].expand(1, 10**8, 2**20 if call.mixer == "convolution" else 2**13, *x.shape[3:])
+        heads = {"convolution": 2**20, "attention": 2**9}.get(call.mixer, 2**13)
+        return x[:, :1, :1].expand(1, 10**8, heads, *x.shape[3:])
 
     huge = call.with_tensors(stretch)
     huge.boundaries = [0] * 10**6 if call.phase in ("summaries", "transitions") else [0, 10**8]

@@ -8,6 +8,7 @@ import deltarelay
 from attention_cases import assert_right
 from cases import assert_same_bits, poisoned_allocations
 from deltarelay import _native, indexer_loss, keep_attention, select_keys, varlen_attention
+from deltarelay._cli.error_limits import FLOAT32
 from sparse_cases import (
     GLM,
     QWEN4,
@@ -117,9 +118,19 @@ def test_any_strides(device, check):
 
 
 @each_check
-@pytest.mark.parametrize(("lengths", "padding"), [([0], 0), ([0, 0], 3), ([1], 0), ([3, 4], 0)])
+@pytest.mark.parametrize(("lengths", "padding"), [([0], 0), ([0, 0], 3), ([2], 0), ([3, 4], 0)])
 def test_few_tokens(device, check, lengths, padding):
     check(make_case(device, lengths, padding=padding))
+
+
+def test_one_token(device):
+    """The exact gradients of q and k are zero, so their errors count against the size of the inputs, which is 1."""
+    case = make_case(device, [1])
+    check_selection(case)
+    check_loss(case)
+    got = attention(case)
+    assert max(got.pop(name).abs().max() for name in ("dq", "dk")) <= FLOAT32
+    assert_right({"one token": got}, expected_attention(case), torch.float32)
 
 
 @each_op

@@ -223,15 +223,9 @@ def compare(arguments: argparse.Namespace, device: torch.device) -> int:
     """Runs on the default group. Every rank returns the same status."""
     documents = list(chain.from_iterable(arguments.documents or [[100, 861, 63]]))
     cu_seqlens = torch.tensor([0, *documents]).cumsum(0)
-    rows, left_out, mismatches = [], [], 0
+    rows, mismatches = [], 0
     for op, problem in _problems(arguments, documents, device).items():
-        try:
-            want = problem.on_one_rank(cu_seqlens)
-        except ValueError as error:
-            if "has no kernels" not in str(error):
-                raise
-            left_out.append(f"Left out {op}: {error}")
-            continue
+        want = problem.on_one_rank(cu_seqlens)
         for layout, label, options in _splits(op, arguments.heads):
             context = build_cp_context(cu_seqlens, None, layout=layout, **options)
             errors = _errors(problem.results(context), want, context)
@@ -247,7 +241,7 @@ def compare(arguments: argparse.Namespace, device: torch.device) -> int:
     if dist.get_rank() == 0:
         print(f"{dist.get_world_size()} ranks on {device.type}, {arguments.dtype}; times are forward + backward.\n")
         print(table([_HEADER, *rows], text_columns=7))
-        print(f"\n{len(rows) - mismatches} of {len(rows)} splits equal one rank.", *left_out, sep="\n", flush=True)
+        print(f"\n{len(rows) - mismatches} of {len(rows)} splits equal one rank.", flush=True)
     return int(mismatches > 0)
 
 

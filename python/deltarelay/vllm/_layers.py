@@ -29,13 +29,18 @@ class InvariantBackend(GDNAttentionBackend):  # type: ignore[misc]
         return True
 
 
+def _plain_weight(convolution: Any) -> Any:
+    """On some CPUs vLLM reorders the weight for its own kernel, and keeps the plain one beside it."""
+    return getattr(convolution, "_cpu_unpacked_conv_weight", convolution.weight[:, 0])
+
+
 def _mixer(layer: Any, pools: Sequence[Tensor]) -> Mixer:
     """vLLM cuts a prompt wherever the batch is full, and only the recurrent kernel's bits ignore every cut."""
     activation, chunked, recurrent, options, norm = layer.ops()
     return Mixer(
         windows=pools[0] if is_conv_state_dim_first() else pools[0].mT,
         states=pools[1],
-        convolution={"weight": layer.conv1d.weight[:, 0], "bias": layer.conv1d.bias, "activation": activation},
+        convolution={"weight": _plain_weight(layer.conv1d), "bias": layer.conv1d.bias, "activation": activation},
         recurrence={"A_log": layer.A_log, "dt_bias": layer.dt_bias, **options},
         norm={"weight": norm.weight, "eps": norm.eps, "activation": norm.activation.replace("swish", "silu")},
         prefill_op=recurrent if layer.batch_invariant else chunked,

@@ -3,29 +3,10 @@
 #pragma once
 
 #include "cuda/device/numbers.cuh"
+#include "cuda/divisor.h"
 #include "interface/requests.h"
 
 namespace deltarelay::cuda {
-
-/// Divides numbers below 2^31 by one that the host knows.
-class Divisor {
- public:
-  Divisor() = default;
-  explicit Divisor(int64_t divisor) : divisor_(static_cast<uint32_t>(divisor)) {
-    while (int64_t{1} << (shift_ - 31) < divisor) ++shift_;
-    factor_ = static_cast<uint32_t>(((uint64_t{1} << shift_) + divisor - 1) / divisor);
-  }
-
-  [[nodiscard]] constexpr int value() const { return static_cast<int>(divisor_); }
-  [[nodiscard]] constexpr int quotient(int x) const {
-    return static_cast<int>(uint64_t{static_cast<uint32_t>(x)} * factor_ >> shift_);
-  }
-
- private:
-  uint32_t divisor_ = 1;
-  uint32_t factor_ = uint32_t{1} << 31;
-  int shift_ = 31;
-};
 
 /// An unsigned index takes half the multiplications.
 DELTARELAY_DEVICE int64_t times(int index, int64_t stride) { return static_cast<uint32_t>(index) * stride; }

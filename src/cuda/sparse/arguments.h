@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/integers.h"
+#include "cuda/divisor.h"
 #include "cuda/rows.h"
 #include "interface/attention_band.h"
 #include "interface/sparse_kernels.h"
@@ -161,8 +162,8 @@ struct WalkArguments {
   Lists lists;
   Rows own[2];               ///< q and dO, or k and v.
   Rows streamed[2];          ///< The other two.
-  int own_members = 1;       ///< The heads of the item's side in a key head.
-  int streamed_members = 1;  ///< Those of the other side.
+  Divisor own_members;       ///< The heads of the item's side in a key head.
+  Divisor streamed_members;  ///< Those of the other side.
   int token_step = 1;        ///< Between an item's tokens.
   int parts = 1;             ///< The tiles that an item's rows fill.
   Interval key_heads;
@@ -176,7 +177,7 @@ struct WalkArguments {
 
   // Only for the loss.
   Plane plane;
-  int group_size = 1;
+  Divisor group_size;
   int chunks = 1;  ///< Blocks that share a list.
   Elements weights;
   Elements grad_weights;

@@ -31,14 +31,14 @@ struct RunningSoftmax {
   }
 };
 
-template <class E>
+template <class E, bool kFull>
 __global__ void __launch_bounds__(kWalkThreads, 3) forward_kernel(const __grid_constant__ WalkArguments arguments) {
   for_each_task<E>(arguments.lists, arguments.key_heads.size() * arguments.parts, [&](const Item& item, int index) {
-    Walk<E, true> walk(arguments, item, index);
+    Walk<E, kFull, true> walk(arguments, item, index);
     RunningSoftmax softmax;
     Strip output = {};
     walk.run(
-        kNoScore, false, [&](float product, int, const Row&, const RowConstants&) { return product * arguments.scale; },
+        kNoScore, false, [&](const Block& products) { return products * arguments.scale; },
         [&](int) {
           Block weights[2] = {walk.shared(0), walk.shared(1)};
           const RowValues shrink = softmax.weigh(weights);
@@ -58,12 +58,12 @@ __global__ void __launch_bounds__(kWalkThreads, 3) forward_kernel(const __grid_c
 
 /// dS = P * (dP - rowsum(dO * O)). Then dQ = scale dS K; or, with everything transposed, dK = scale dS^T Q and
 /// dV = P^T dO.
-template <class E, Side kSide>
+template <class E, bool kFull, Side kSide>
 __global__ void __launch_bounds__(kWalkThreads, kSide == Side::keys ? 2 : 3)
     gradient_kernel(const __grid_constant__ WalkArguments arguments) {
   constexpr bool kOfKeys = kSide == Side::keys;
   for_each_task<E>(arguments.lists, arguments.key_heads.size() * arguments.parts, [&](const Item& item, int index) {
-    Walk<E, true> walk(arguments, item, index);
+    Walk<E, kFull, true> walk(arguments, item, index);
     RowConstants own[2] = {};
     for_each_block<2>([&](int half) {
       const Row& row = walk.own(half);
@@ -74,10 +74,12 @@ __global__ void __launch_bounds__(kWalkThreads, kSide == Side::keys ? 2 : 3)
     Strip second = {};
     walk.run(
         0, kOfKeys,
-        [&](float product, int half, const Row&, const RowConstants& streamed) {
-          const RowConstants query = kOfKeys ? streamed : own[half];
-          if (walk.tensor() == 1) return product - query.dot;
-          return exp_approx(product * arguments.scale - query.row_max) * query.inverse_sum;
+        [&](const Block& products) {
+          const auto query = [&](int e) { return kOfKeys ? walk.constants(e) : own[row_half(e)]; };
+          if (walk.tensor() == 1) return make_block([&](int e) { return products[e] - query(e).dot; });
+          return make_block([&](int e) {
+            return exp_approx(products[e] * arguments.scale - query(e).row_max) * query(e).inverse_sum;
+          });
         },
         [&](int) {
           for_each_block<2>([&](int b) {
@@ -123,13 +125,15 @@ __global__ void __launch_bounds__(kRowThreads) sums_kernel(const __grid_constant
 }  // namespace
 
 void attend(const WalkArguments& arguments, int multiprocessors, void* stream) {
-  launch_walk([]<class E>(E) { return forward_kernel<E>; }, arguments, multiprocessors, stream);
+  launch_walk([]<class E, class Full>(E, Full) { return forward_kernel<E, Full::value>; }, arguments, multiprocessors,
+              stream);
 }
 
 void attention_gradients(const WalkArguments& arguments, Side side, int multiprocessors, void* stream) {
   launch_walk(
-      [&]<class E>(E) {
-        return side == Side::keys ? gradient_kernel<E, Side::keys> : gradient_kernel<E, Side::queries>;
+      [&]<class E, class Full>(E, Full) {
+        return side == Side::keys ? gradient_kernel<E, Full::value, Side::keys>
+                                  : gradient_kernel<E, Full::value, Side::queries>;
       },
       arguments, multiprocessors, stream);
 }

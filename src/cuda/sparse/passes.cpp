@@ -250,7 +250,7 @@ class Call {
   QueryListArguments take_query_lists(WalkArguments& walk, Reach reach, int size) {
     const std::int64_t entries = query_list_bytes(reach) / std::int64_t{sizeof(Entry)};
     walk.lists = take_lists(size, size * entries);
-    return {choices_of(reach), walk.lists, std::max(kOwnRows / walk.own_members, 1), entries, walk.plane};
+    return {choices_of(reach), walk.lists, std::max(kOwnRows / walk.own_members.value(), 1), entries, walk.plane};
   }
 
   /// A tile has one item, and one more for each further document in it, which has a query in the slice.
@@ -277,11 +277,11 @@ class Call {
     const int members = static_cast<int>(q.shape[1] / k.shape[1]);
     return {.own = {staging_.input(q)},
             .streamed = {staging_.input(k)},
-            .own_members = members,
+            .own_members = Divisor(members),
             .parts = static_cast<int>(parts_of(members, kOwnRows)),
             .key_heads = {0, static_cast<int>(k.shape[1])},
             .scale = scale,
-            .group_size = choices_.group_size};
+            .group_size = Divisor(choices_.group_size)};
   }
 
   static WalkArguments transposed(WalkArguments walk, int token_step) {

@@ -50,7 +50,8 @@ DELTARELAY_DEVICE void for_each_task(const Lists& lists, int count, Visitor visi
 }
 
 /// With `kPair`, warps 0 and 1 take 32 rows of the first tensor, and warps 2 and 3 the same of the second.
-template <class E, bool kPair>
+/// Where `kFull`, every tensor is 256 wide, which frees a step of its branches and of half its instructions.
+template <class E, bool kFull, bool kPair>
 class Walk {
  public:
   static constexpr int kBlocks = kPair ? kWalkWarps / 2 : kWalkWarps;
@@ -71,17 +72,27 @@ class Walk {
   [[nodiscard]] DELTARELAY_DEVICE int first_row() const { return first_row_; }
   [[nodiscard]] DELTARELAY_DEVICE const Row& streamed(int column) const { return memory_.rows[stage_][column]; }
 
-  /// At each step, a pair of rows that meet gives `shape(product, half, streamed row, its constants)`, and any other
-  /// `hidden`. Then `use(first)` follows, with the step's first row. Only `with_constants` are those loaded.
+  // For element `e` of this warp's block of the step.
+  [[nodiscard]] DELTARELAY_DEVICE int column_of(int e) const { return warp_ % kBlocks * kBlock + block_column(e); }
+  [[nodiscard]] DELTARELAY_DEVICE bool meets(int e) const {
+    return (streamed(column_of(e)).mask & own_[row_half(e)].mask) != 0;
+  }
+  /// Only in a run `with_constants`.
+  [[nodiscard]] DELTARELAY_DEVICE RowConstants constants(int e) const {
+    return memory_.constants[stage_][column_of(e)];
+  }
+
+  /// At each step a warp shares `shape(its products)`, with `hidden` for the rows that do not meet. Then `use(first)`
+  /// follows, with the step's first row.
   template <class Shape, class Use>
   DELTARELAY_DEVICE void run(float hidden, bool with_constants, Shape shape, Use use) {
-    const int rows = item_.count * walk_.streamed_members;
+    const int rows = item_.count * walk_.streamed_members.value();
     if (rows == 0) return;
     __syncthreads();
     Operand<E> kept[kIsFloat<E> ? 1 : kWidthTiles * kTileBlocks];
     Entry next = entry_at(0);
     if constexpr (!kIsFloat<E>) {
-      gather(1, walk_.own[tensor()], own_row(lane_index() % kBlock));
+      if (walk_.own[tensor()].width > 0) gather(1, walk_.own[tensor()], own_row(lane_index() % kBlock));
       commit_copies();
       request(0, 0, next, with_constants);
       wait_for_copies<1>();
@@ -99,13 +110,8 @@ class Walk {
       __syncthreads();
       if (kStages > 1 && first + kRows < rows) request(1 - stage_, first + kRows, next, with_constants);
       if (walk_.own[tensor()].width > 0) {
-        const Block product = multiply(kept);
-        share(make_block([&](int e) {
-          const int column = warp_ % kBlocks * kBlock + block_column(e);
-          const Row& row = streamed(column);
-          if ((row.mask & own_[row_half(e)].mask) == 0) return hidden;
-          return shape(product[e], row_half(e), row, memory_.constants[stage_][kPair ? column : 0]);
-        }));
+        const Block shaped = shape(multiply(kept));
+        share(make_block([&](int e) { return meets(e) ? shaped[e] : hidden; }));
       }
       __syncthreads();
       use(first);
@@ -135,7 +141,7 @@ class Walk {
   DELTARELAY_DEVICE void add_to(Strip& result, const Block& left, int which, int block, bool is_bounded = false) const {
     const Operand<E> rounded = round_to<E>(left);
     for_each_block([&](int b) {
-      if (first_column(b) >= walk_.streamed[which].width) return;
+      if (!has_column(walk_.streamed[which], first_column(b))) return;
       const Operand<E> right = memory_.stages[stage_][b].load_right_transposed(which * kBlocks + block, warp_);
       if (std::is_same_v<E, Float16> && !is_bounded) {
         multiply_add_wide<E>(result[b], left * kTruncationMakeup<E>, widen(right));
@@ -165,7 +171,7 @@ class Walk {
         const int e = pair % 4 * 2;
         const Row& row = own_[row_half(e)];
         const int column = first_column(pair / 4) + block_column(e);
-        if (row.mask == 0 || column >= sums.width) return;
+        if (row.mask == 0 || !has_column(sums, column)) return;
         float* const place = static_cast<float*>(sums.data) + row.token * sums.token_stride +
                              (row.head - walk_.key_heads.begin) * sums.head_stride + column;
         visit(pair, *reinterpret_cast<float2*>(place), result[pair / 4][e], result[pair / 4][e + 1]);
@@ -181,14 +187,15 @@ class Walk {
  private:
   static constexpr int kStages = WalkMemory<E>::kStages;
 
+  DELTARELAY_DEVICE static bool has_column(const Rows& tensor, int column) { return kFull || column < tensor.width; }
   [[nodiscard]] DELTARELAY_DEVICE int first_column(int b) const { return b * kTile + warp_ * kBlock; }
 
   [[nodiscard]] DELTARELAY_DEVICE Row own_row(int row) const {
-    const int members = walk_.own_members;
-    const int index = (first_row_ + row) / members;
+    const Divisor members = walk_.own_members;
+    const int index = members.quotient(first_row_ + row);
     const uint32_t mask = item_.mask & 1U << index;
     return {mask == 0 ? 0 : item_.token + index * walk_.token_step,
-            key_head_ * members + first_row_ + row - index * members, mask};
+            key_head_ * members.value() + members.remainder(first_row_ + row), mask};
   }
 
   /// The row that this lane describes in the step from `first` on.
@@ -197,14 +204,14 @@ class Walk {
   }
 
   [[nodiscard]] DELTARELAY_DEVICE Entry entry_at(int first) const {
-    const int index = lane_row(first) / walk_.streamed_members;
+    const int index = walk_.streamed_members.quotient(lane_row(first));
     return index < item_.count ? walk_.lists.entries[item_.begin + index] : Entry{};
   }
 
   /// Starts the copies of a step, and the load of the next one's entry.
   DELTARELAY_DEVICE void request(int stage, int first, Entry& entry, bool with_constants) const {
-    const int members = walk_.streamed_members;
-    const Row row{entry.token, key_head_ * members + lane_row(first) % members, entry.mask};
+    const Divisor members = walk_.streamed_members;
+    const Row row{entry.token, key_head_ * members.value() + members.remainder(lane_row(first)), entry.mask};
     entry = entry_at(first + kRows);
     gather(stage, walk_.streamed[tensor()], row);
     if (tensor() == 0 && lane_index() < kBlock) {
@@ -221,19 +228,21 @@ class Walk {
   DELTARELAY_DEVICE void gather(int stage, const Rows& tensor, const Row& row) const {
     constexpr int kLanesOfARow = 8;
     constexpr int kStep = kLanesOfARow * kVector<E>;
-    const int64_t named = row.mask == 0 ? -1 : row.token * tensor.token_stride + row.head * tensor.head_stride;
-    const int left = lane_index() % kLanesOfARow * kVector<E>;
+    // Where there is no row, its token is 0 and its head may lie past the last.
+    const int64_t named = row.token * tensor.token_stride + (row.mask == 0 ? 0 : row.head) * tensor.head_stride;
+    const uint32_t present = __ballot_sync(kAllLanes, row.mask != 0);
+    const int lane = lane_index();
+    const int left = lane % kLanesOfARow * kVector<E>;
     DELTARELAY_UNROLL
     for (int top = 0; top < kBlock; top += kWarp / kLanesOfARow) {
-      const int own = top + lane_index() / kLanesOfARow;
-      const int64_t offset = __shfl_sync(kAllLanes, named, own);
-      const E* const source = static_cast<const E*>(tensor.data) + (offset < 0 ? 0 : offset);
+      const int own = top + lane / kLanesOfARow;
+      const E* const source = static_cast<const E*>(tensor.data) + __shfl_sync(kAllLanes, named, own);
       DELTARELAY_UNROLL
       for (int first = 0; first < kMaxAttentionDim; first += kStep) {
-        if (first >= tensor.width) break;
-        const bool inside = first + left < tensor.width;
+        if (!has_column(tensor, first)) break;
+        const bool inside = has_column(tensor, first + left);
         copy_async(memory_.stages[stage][first / kTile].at(warp_ * kBlock + own, first % kTile + left),
-                   inside ? source + first + left : source, inside && offset >= 0);
+                   inside ? source + left + first : source, inside && (present >> own & 1) != 0);
       }
     }
   }
@@ -261,7 +270,7 @@ class Walk {
       }
     } else {
       for_each_block<kWidthTiles>([&](int tile) {
-        if (tile * kTile >= own.width) return;
+        if (!has_column(own, tile * kTile)) return;
         for_each_block(
             [&](int b) { multiply_add(sums[b % 2], kept[tile * kTileBlocks + b], right(tile * kTileBlocks + b)); });
       });
@@ -279,15 +288,19 @@ class Walk {
   int stage_ = 0;
 };
 
-/// `kernel_of(E{})` is the kernel for elements of the type E.
+/// `kernel_of(E{}, std::bool_constant<kFull>{})` is a kernel. Only bfloat16 has full ones.
 template <class KernelOf>
 void launch_walk(KernelOf kernel_of, const WalkArguments& walk, int multiprocessors, void* stream) {
   constexpr int kResidentBlocks = 3;
   fill_zero(&walk.lists.counters->drawn, sizeof(int), stream);
-  with_element_type(walk.own[0].dtype, [&]<class E>(E type) {
-    launch(kernel_of(type), {int64_t{kResidentBlocks} * multiprocessors, kWalkThreads, sizeof(WalkMemory<E>)}, walk,
-           stream);
-  });
+  const auto start = [&]<class E>(E type, auto full) {
+    launch(kernel_of(type, full), {int64_t{kResidentBlocks} * multiprocessors, kWalkThreads, sizeof(WalkMemory<E>)},
+           walk, stream);
+  };
+  const auto is_full = [](const Rows& rows) { return rows.width == 0 || rows.width == kMaxAttentionDim; };
+  if (walk.own[0].dtype == DType::bfloat16 && std::ranges::all_of(walk.streamed, is_full))
+    return start(Bfloat16{}, std::true_type{});
+  with_element_type(walk.own[0].dtype, [&](auto type) { start(type, std::false_type{}); });
 }
 
 }  // namespace deltarelay::cuda::sparse

@@ -32,6 +32,14 @@ def prepare_the_interpreter():
     interpreter.InterpreterBuilder.create_splat = lambda self, kind, x: interpreter.TensorHandle(
         numpy.full(kind.shape, x.data.flat[0]), x.dtype.scalar
     )
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def with_index(tensor, scope):
+        """Triton 3.6 converts an array of one element to a number, which NumPy 2.4 refuses."""
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = with_index
     for name, module in list(sys.modules.items()):
         if name.startswith(("fla.ops.", "fla.modules.")):
             module.range = lambda *bounds: map(LoopIndex, range(*bounds))
