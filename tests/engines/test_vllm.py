@@ -87,7 +87,7 @@ def test_qwen_in_bfloat16_decodes_in_one_op(tmp_path, monkeypatch, calls):
         torch.testing.assert_close(list(pools), want_pools, rtol=0, atol=0, equal_nan=True)
         errors.append(oracle.relative_error(out, want))
 
-    save_model("Qwen3_5", tmp_path)
+    model = save_model("Qwen3_5", tmp_path)
     with engine(tmp_path, dtype="bfloat16", speculative_config=NGRAMS) as llm:
         monkeypatch.setattr(QwenLayer, "_forward_core_fused_norm_packed", compared)
         calls.clear()
@@ -95,6 +95,8 @@ def test_qwen_in_bfloat16_decodes_in_one_op(tmp_path, monkeypatch, calls):
         llm.generate([{"prompt_token_ids": each} for each in prompts(9, 200)], sampling, use_tqdm=False)
     assert max(errors) < limit("output", torch.bfloat16, "typical")
     assert max(given(calls["delta_mixer_step"], "num_accepted_tokens")) > 1
+    weight = model.model.layers[0].linear_attn.conv1d.weight[:, 0]
+    assert torch.equal(calls["delta_mixer_step"][0]["conv_weight"], weight.bfloat16())
 
 
 def test_no_step_reads_a_tensor_on_the_host(tmp_path, monkeypatch):
