@@ -177,13 +177,16 @@ TEST_P(Prefill, ACheckpointHasTheBitsOfAPrefillThatEndsThere) {
 
 /// The tensors' guards throw if not.
 TEST_P(Prefill, BadIndicesStayInBounds) {
-  const PrefillCase test{.boundaries = {500, -kFar, kFar, 3, 400},
-                         .slots = {kFar, 1, 2, 2},
-                         .offsets = {1, 2, 3, kFar, 500, -kFar, 0, 0, 0, 300, 70, 70},
-                         .checkpoints = {1, 1, 1, 3, kSlots, 3, 4, 4, 4, -kFar, 5, 5},
-                         .tokens = 600,
-                         .pool = DType::bfloat16};
+  PrefillCase test{.boundaries = {500, -kFar, kFar, 3, 400},
+                   .slots = {kFar, 1, 2, 2},
+                   .offsets = {1, 2, 3, kFar, 500, -kFar, 0, 0, 0, 300, 70, 70},
+                   .checkpoints = {1, 1, 1, 3, kSlots, 3, 4, 4, 4, -kFar, 5, 5},
+                   .tokens = 600,
+                   .pool = DType::bfloat16};
   const Results untouched = on_gpu({.boundaries = {0, 0}, .slots = {-1}, .tokens = 1, .pool = DType::bfloat16});
+  EXPECT_EQ(Results::row(on_gpu(test).pool, kSlots - 1), Results::row(untouched.pool, kSlots - 1));
+  test.tokens = 1403;  // Enough for several ranges.
+  test.boundaries = {1200, 1403, 900, 0, 1000};
   EXPECT_EQ(Results::row(on_gpu(test).pool, kSlots - 1), Results::row(untouched.pool, kSlots - 1));
 }
 

@@ -51,6 +51,8 @@ PoolPass::PoolPass(const PrefillParams& params, ChunkSchedule& schedule, FoldArg
     fold.problem.schedule.cuts = part_cuts_;
     schedule.cuts = range_cuts_;
   }
+  // Where boundaries decrease, even a single range could end within a sequence, and no state would lie at that cut.
+  schedule.uncut = !schedule.cuts_documents();
 
   const TensorView& checkpoints = params.options.stop_states.present() ? params.options.stop_states : params.pool;
   const std::int64_t stops = params.sequences.count * plan_.columns;
