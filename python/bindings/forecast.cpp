@@ -64,6 +64,7 @@ void bind_forecast(nanobind::module_& module) {
       .def_ro("rounds", &SparsePassForecast::rounds)
       .def_ro("bytes", &SparsePassForecast::bytes)
       .def_ro("key_bytes", &SparsePassForecast::key_bytes)
+      .def_ro("kernel_seconds", &SparsePassForecast::kernel_seconds)
       .def_ro("transfer_seconds", &SparsePassForecast::transfer_seconds);
   class_<StepPart>(module, "StepPart").def_ro("name", &StepPart::name).def_ro("seconds", &StepPart::seconds);
   class_<StepForecast>(module, "StepForecast")

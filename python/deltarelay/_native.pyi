@@ -95,6 +95,7 @@ class SparsePassForecast:
     rounds: int
     bytes: int
     key_bytes: int
+    kernel_seconds: float
     transfer_seconds: float
 
 class StepPart:

@@ -34,36 +34,54 @@ inline constexpr double kBytesPerSecond = 5.0 * 32'768 * 8'192 * kTokenBytes / 0
 // Four layers of Qwen3.5-9B at 131,072 tokens, with `low_memory` and Liger.
 /// A token has 12.62 GFLOP of products, which take 2,320 ms in all.
 inline constexpr double kFlopPerSecond = 131'072 * 12.62e9 / 2.320;
-/// Of the step's 3,783 ms, the products, attention's 1,050, and the 60 and 72 that these rates give the mixers and the
-/// loss leave 281. A token's products have 178,368 outputs, and 161,984 again when they are repeated. A backward counts
+/// Of the step's 3,601 ms, the products, attention's 775, and the 61 and 72 that these rates give the mixers and the
+/// loss leave 373. A token's products have 178,368 outputs, and 161,984 again when they are repeated. A backward counts
 /// as two forwards.
-inline constexpr PassSeconds kElementwisePerOutput = PassSeconds{1, 2} * (0.281 / 131'072 / (3 * 178'368 + 161'984));
+inline constexpr PassSeconds kElementwisePerOutput = PassSeconds{1, 2} * (0.373 / 131'072 / (3 * 178'368 + 161'984));
 
 /// Of the pairs that a mask shows, for one head. Beyond those, each query of a segment costs as much as some more
-/// keys: the numbers with which `long-128` and `windowed` (0.51 / 2.28) have one rate.
+/// keys: the numbers with which `long-128` and `windowed` (0.474 / 2.22) have one rate.
 constexpr PassSeconds attention_pairs(double area, double queries) {
-  return {area + 315 * queries, area + 419 * queries};
+  return {area + 415 * queries, area + 808 * queries};
 }
+
+/// Under a long load the GPU lowers its clock. `128k` takes this much longer than `long-256` would have it.
+inline constexpr double kSustained = 1.18;
 
 /// Of one head, at the sizes to which Hopper's kernels pad. Size 64 has not been timed, and counts as half of 128.
 constexpr PassSeconds attention(int key_dim, int value_dim, double area, double queries) {
   const int size = std::max(key_dim, value_dim);
-  PassSeconds head = measured(3.46, 17.16) * (1.0 / 16);  // `long-256`
-  if (key_dim <= 192 && value_dim <= 128) head = measured(4.20, 23.3) * (1.0 / 32);
-  if (size <= 128) head = measured(3.32, 14.12) * (size <= 64 ? 1.0 / 64 : 1.0 / 32);  // `long-128`
+  PassSeconds head = measured(2.67, 11.04) * (1.0 / 16);                               // `long-256`
+  if (key_dim <= 192 && value_dim <= 128) head = measured(3.61, 15.84) * (1.0 / 32);   // `latent`
+  if (size <= 128) head = measured(2.90, 11.63) * (size <= 64 ? 1.0 / 64 : 1.0 / 32);  // `long-128`
   const PassSeconds timed = attention_pairs(16'384.0 * 16'385 / 2, 16'384);
   const PassSeconds pairs = attention_pairs(area, queries);
-  return {head.forward * pairs.forward / timed.forward, head.backward * pairs.backward / timed.backward};
+  return PassSeconds{head.forward * pairs.forward / timed.forward, head.backward * pairs.backward / timed.backward} *
+         kSustained;
 }
 
-/// Of one token and value head: `gdn-long` and `kda-long`. The general kernels' time follows K + V, from GDN's 30 heads
-/// of 96 x 192 and KDA's 32 of 64 x 64.
+/// Of one token and value head. Hopper's kernels take V in parts of 128, each at the rate of `gdn-long`, or of
+/// `kda-long` on `steep` inputs, as gates without a lower bound give them.
+/// The general kernels' time follows K + V, from GDN's 30 heads of 96 x 192 and KDA's 32 of 64 x 64 on them.
 constexpr PassSeconds recurrence(bool is_kda, int key_dim, int value_dim) {
-  const PassSeconds hopper = (is_kda ? measured(1.00, 4.15) : measured(0.57, 1.99)) * (1.0 / 32);
-  const PassSeconds general =
-      is_kda ? measured(1.21, 4.40) * (1.0 / 32 / 128) : measured(1.93, 7.84) * (1.0 / 30 / 288);
-  return (key_dim == 128 && value_dim == 128 ? hopper : general * (key_dim + value_dim)) * (1.0 / 32'768);
+  const bool on_hopper = key_dim >= 64 && key_dim <= 128 && value_dim >= 64 && key_dim % 16 == 0 && value_dim % 16 == 0;
+  const int parts = (value_dim + 127) / 128;
+  const PassSeconds hopper = (is_kda ? measured(1.53, 4.62) : measured(0.57, 2.05)) * parts;
+  const PassSeconds general = is_kda ? measured(1.21, 4.40) * (1.0 / 128) : measured(1.93, 7.84) * (32.0 / 30 / 288);
+  return (on_hopper ? hopper : general * (key_dim + value_dim)) * (1.0 / 32 / 32'768);
 }
+
+// Sparse attention, from `qwen4` on scattered choices. Its time is that of gathering rows.
+/// Of a query and a group, for each value of the indexer's q. At 1,048,576 tokens a query scores 131,072 groups.
+inline constexpr double kSelection = 2.75e-6 / 131'072 / (16 * 256);
+/// The next are of a query and a token that it sees, for each value of that token's k and v.
+inline constexpr double kSparseValues = 2'052.0 * 2 * 512;
+/// The forward, and likewise the gradient of q, for each 16 heads of a key head.
+inline constexpr double kSparseQueries = 0.77e-6 / kSparseValues;
+/// The gradients of k and v, where 8 heads of a key head gather their rows for each group of 4 keys.
+inline constexpr double kSparseKeys = (3.29e-6 - 0.77e-6) / kSparseValues / (8.0 / 4);
+/// At 262,144 tokens. Only its sum has been timed, of which a quarter counts as the forward.
+inline constexpr PassSeconds kSparseLoss = PassSeconds{0.25, 0.75} * (2.96e-6 / kSparseValues);
 
 /// What the summaries add to the recurrence, with `--as-rank 3/8`.
 constexpr double summaries_share(bool is_kda) { return is_kda ? 0.04 : 0.09; }

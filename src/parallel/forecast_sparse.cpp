@@ -19,6 +19,7 @@ struct Trip {
 struct SparsePass {
   const char* name;
   std::int64_t reach;
+  double pair_seconds;  ///< Of the kernels, for each unit of area.
   Trip query;
   Trip key;
   int separate_heads = 1;           ///< The key heads that can take turns.
@@ -39,11 +40,26 @@ std::vector<SparsePass> passes_of(const SparseLayer& layer) {
   constexpr std::int64_t kWider = kFloatBytes / kTokenBytes;  // The keys' gradients travel in float32.
   constexpr std::int64_t kLoss = 4 * kFloatBytes;             // With its statistics; as much goes into a backward.
   const std::int64_t to_loss = index_q + q + statistics + indices;
-  return {{"selection", kUnbounded, {index_q, indices}, {index_k}},
-          {"forward", reach, {q, output + statistics}, {k_and_v}, layer.key_heads, indices},
-          {"backward", reach, {q + 2 * output + statistics, q}, {k_and_v, kWider * k_and_v}, layer.key_heads, indices},
-          {"loss forward", reach, {to_loss, kLoss}, {k + index_k}},
-          {"loss backward", reach, {to_loss + kLoss, index_q}, {k + index_k, kWider * index_k}}};
+
+  constexpr int kTileRows = 16;
+  const int members = layer.heads / layer.key_heads;
+  const int tiles = (members + kTileRows - 1) / kTileRows;
+  const double values = 1.0 * layer.key_heads * (layer.key_dim + layer.value_dim);
+  const double selection = rates::kSelection * layer.indexer_heads * layer.indexer_dim / layer.group_size;
+  const double forward = rates::kSparseQueries * values * tiles;
+  const double backward = forward + rates::kSparseKeys * values * members / std::min(layer.group_size, kTileRows);
+  const PassSeconds loss = rates::kSparseLoss * (values * tiles);
+  return {{"selection", kUnbounded, selection, {index_q, indices}, {index_k}},
+          {"forward", reach, forward, {q, output + statistics}, {k_and_v}, layer.key_heads, indices},
+          {"backward",
+           reach,
+           backward,
+           {q + 2 * output + statistics, q},
+           {k_and_v, kWider * k_and_v},
+           layer.key_heads,
+           indices},
+          {"loss forward", reach, loss.forward, {to_loss, kLoss}, {k + index_k}},
+          {"loss backward", reach, loss.backward, {to_loss + kLoss, index_q}, {k + index_k, kWider * index_k}}};
 }
 
 SparsePassForecast forecast_pass(const Layout& layout, const SparsePass& pass, const Costs& costs) {
@@ -73,6 +89,7 @@ SparsePassForecast forecast_pass(const Layout& layout, const SparsePass& pass, c
   }
   there.exchange();
   back.exchange();
+  result.kernel_seconds = pass.pair_seconds * static_cast<double>(std::ranges::max(result.areas));
   result.transfer_seconds = result.rounds * (there.seconds() + back.seconds());
   return result;
 }

@@ -30,6 +30,7 @@ struct SparsePassForecast {
   int rounds = 1;
   std::int64_t bytes = 0;       ///< Received, by all ranks together.
   std::int64_t key_bytes = 0;   ///< The keys and their gradients of one round, on the rank with the most.
+  double kernel_seconds = 0;    ///< On the busiest rank.
   double transfer_seconds = 0;  ///< Nothing runs beside the transfers.
 };
 

@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from deltarelay._cli.bench.attention import GPU_SHAPES
+from deltarelay._cli.bench.attention import SHAPES
 from deltarelay._cli.main import main
 from plans import KIMI, ROOT, attention, parts, qwen, step
 
@@ -20,8 +20,13 @@ def attend(*given, **options):
 
 
 def shape(name):
-    lengths, heads, key_heads, size, window, _ = GPU_SHAPES[name]
-    return attend(lengths, (heads, key_heads, size, size), window=window)
+    own = SHAPES[name]
+    return attend(own.lengths, (own.heads, own.key_heads, *own.sizes()), window=own.window)
+
+
+def briefly(name):
+    """Before the GPU lowers its clock."""
+    return shape(name) / float(re.search(r"lowers its clock, which adds a factor of ([\d.]*\d)", PAGE)[1])
 
 
 def mixer(config):
@@ -30,25 +35,23 @@ def mixer(config):
 
 # The prediction in seconds, and how far it may be from the page's measurement.
 ROWS = {
-    "`long-128`": (lambda: shape("long-128"), SETS_A_RATE),
-    "`long-256`": (lambda: shape("long-256"), SETS_A_RATE),
-    "`windowed`": (lambda: shape("windowed"), SETS_A_RATE),
-    "32/32 heads of 192/128, 16,384 tokens": (lambda: attend([16384], (32, 32, 192, 128)), SETS_A_RATE),
+    "`128k`": (lambda: shape("128k"), SETS_A_RATE),
+    "`long-128`, briefly": (lambda: briefly("long-128"), SETS_A_RATE),
+    "`long-256`, briefly": (lambda: briefly("long-256"), SETS_A_RATE),
+    "`windowed`, briefly": (lambda: briefly("windowed"), SETS_A_RATE),
+    "`latent`, briefly": (lambda: briefly("latent"), SETS_A_RATE),
     "4 layers, 131,072 tokens": (lambda: step(FOUR_LAYERS, [131072]).seconds, SETS_A_RATE),
-    "`packed`": (lambda: shape("packed"), 0.1),
-    "16/4 heads of 256, 4,096 tokens": (lambda: attend([4096], (16, 4, 256, 256)), 0.25),
-    "attention within the step at 131,072 tokens": (lambda: parts(FOUR_LAYERS, [131072])["attention"], 0.1),
-    "a window of 1,024, 8 heads, 1,048,576 tokens": (lambda: attend([2**20], (8, 8, 128, 128), window=1024), 0.15),
+    "`packed`, briefly": (lambda: briefly("packed"), 0.1),
+    "`short`, briefly": (lambda: briefly("short"), 0.25),
+    "4/1 heads of 256, 1,048,576 tokens": (lambda: attend([2**20], (4, 1, 256, 256)), 0.1),
     "Qwen3.5-9B's mixer, `recompute=False`": (lambda: mixer(FOUR_LAYERS), 0.1),
     "Kimi Linear's mixer, likewise": (lambda: mixer(KIMI), 0.15),
     "4 layers, 131,072 tokens, without `low_memory`": (
         lambda: step(FOUR_LAYERS, [131072], checkpointing="layers").seconds,
         0.1,
     ),
-    "32 layers, 262,144 tokens, LoRA, offloading": (lambda: step(qwen(), [262144], frozen=True).seconds, 0.15),
-    "4 layers, 524,288 tokens": (lambda: step(FOUR_LAYERS, [524288]).seconds, 0.1),
+    "32 layers, 368,640 tokens, LoRA, offloading": (lambda: step(qwen(), [368640], frozen=True).seconds, 0.15),
     "4 layers, 131,072 tokens, without Liger": (lambda: step(FOUR_LAYERS, [131072]).seconds, 0.1),
-    "4 layers, 524,288 tokens, without Liger": (lambda: step(FOUR_LAYERS, [524288]).seconds, 0.2),
 }
 
 

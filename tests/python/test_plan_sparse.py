@@ -1,10 +1,13 @@
 """`deltarelay plan --sparse`, and the balance of the plans that it reads."""
 
+import re
+
 import pytest
 
 import ranks
 from deltarelay import _native, select_keys
 from deltarelay._cli.main import main
+from plans import ROOT
 from ranks import on_contexts
 from sparse_cases import attention, for_loss, loss, make_case, selection
 
@@ -28,6 +31,15 @@ def test_only_the_indexer_needs_lending_in_one_long_document():
     passes = forecast([0, 2**20], 8, "contiguous")
     assert max(passes["selection"].held_areas) > 1.8 * max(passes["selection"].areas)
     assert passes["forward"].areas == passes["forward"].held_areas
+
+
+@pytest.mark.parametrize(("tokens", "label", "tolerance"), [(2**20, "1,048,576", 0.01), (2**18, "262,144", 0.35)])
+def test_one_rank_takes_the_time_that_was_measured(tokens, label, tolerance):
+    """The first sets the rates. In the second, more of the keys are found in the cache."""
+    (row,) = re.findall(rf"^\| Qwen4 \| {label} \| scattered \|(.*)", (ROOT / "docs/performance.md").read_text(), re.M)
+    passes = list(forecast([0, tokens], 1, "contiguous").values())
+    predicted = [1e6 * each.kernel_seconds / tokens for each in passes[:3]]
+    assert [float(cell) for cell in row.split("|")[:3]] == pytest.approx(predicted, rel=tolerance)
 
 
 def test_the_keys_of_many_heads_take_the_memory_of_two_shards():
@@ -69,7 +81,7 @@ def test_the_command(capsys):
     options = ["plan", "--sparse", "2048", "4", "--indexer", "16", "256", "--heads", "16", "--key-heads", "2"]
     assert main([*options, "--ranks", "1", "8"]) == 0
     rows = [line.split("|")[1:-1] for line in capsys.readouterr().out.splitlines() if "selection" in line]
-    assert [[cell.strip() for cell in row[-3:-1]] for row in rows] == [["1.00", "1.00"], ["1.87", "1.02"]]
+    assert [[cell.strip() for cell in row[-4:-2]] for row in rows] == [["1.00", "1.00"], ["1.87", "1.02"]]
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,18 @@ _ATTENTION_HEADER = (
     "both",
     "waiting",
 )
-_SPARSE_HEADER = ("ranks", "pass", "rounds", "MiB moved", "MiB of keys", "mean area", "as held", "busiest", "transfers")
+_SPARSE_HEADER = (
+    "ranks",
+    "pass",
+    "rounds",
+    "MiB moved",
+    "MiB of keys",
+    "mean area",
+    "as held",
+    "busiest",
+    "kernels",
+    "transfers",
+)
 _INDEXER = 16, 256
 _FROM_THE_MODEL = ("heads", "key_dim", "value_dim", "key_heads", "window", "latent", "group_size")
 
@@ -153,6 +164,7 @@ def _sparse_rows(arguments: argparse.Namespace, boundaries: list[int], costs: _n
                 *memory,
                 f"{mean:.3g}",
                 *balance,
+                f"{1e3 * each.kernel_seconds:,.2f}",
                 f"{1e3 * each.transfer_seconds:,.2f}",
             ]
 
@@ -181,9 +193,8 @@ def _step_text(arguments: argparse.Namespace, boundaries: list[int], costs: _nat
 
 def _preamble(arguments: argparse.Namespace, subject: str) -> str:
     inside, between = (f"{wire[0]:g} us and {wire[1]:g} GB/s" for wire in (arguments.inside, arguments.between))
-    source = "and leave out the kernels" if arguments.sparse else "from rates measured on one H100"
     return (
-        f"A prediction, not a measurement, for {subject}.\nTimes are milliseconds, {source}.\n"
+        f"A prediction, not a measurement, for {subject}.\nTimes are milliseconds, from rates measured on one H100.\n"
         f"The links are assumed: {inside} inside nodes of {arguments.ranks_per_node}, and {between} between them."
     )
 
