@@ -94,7 +94,7 @@ def _forward(stock: Forward, decoder: Any, switch: Switch, arguments: dict[str, 
         documents = None if prepared else _cached_documents(tokens, positions, mask, cache)
 
     if documents is None:
-        return stock(**arguments)
+        return stock(**_for_stock_masks(switch, arguments))
     use_cache = arguments.get("use_cache")
     if use_cache is None:
         use_cache = decoder.config.use_cache and not decoder.training
@@ -105,7 +105,7 @@ def _forward(stock: Forward, decoder: Any, switch: Switch, arguments: dict[str, 
                 f"{OP}: sparse attention on packed documents must have no prepared attention_mask, got one"
             )
         if prepared or wants_cache:  # Only transformers' own attention fills the indexer's cache.
-            return stock(**arguments)
+            return stock(**_for_stock_masks(switch, arguments))
         if has_ngrams(decoder):
             arguments[NGRAM_IDS] = ngram_ids(decoder, documents, arguments)
     if switch.low_memory and not prepared and not wants_cache:
@@ -118,6 +118,16 @@ def _forward(stock: Forward, decoder: Any, switch: Switch, arguments: dict[str, 
         own: Any = mask.get(kind) if isinstance(mask, dict) else mask
         masks[kind] = documents if own is None and documents.packed else own
     return stock(**arguments)
+
+
+def _for_stock_masks(switch: Switch, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Each row is one document. transformers multiplies by a mask's numbers, and an indexer's cache counts by them."""
+    mask = arguments.get("attention_mask")
+    if isinstance(mask, Tensor) and mask.dim() == 2:
+        arguments["attention_mask"] = mask.bool().to(mask.dtype)
+    if switch.is_indexed:  # With boundaries, its mask would be that of one row without a past.
+        arguments.pop("cu_seq_lens_q", None)
+    return arguments
 
 
 def _masks(decoder: Any, switch: Switch, mask: Documents | Slicing) -> dict[str, Any]:

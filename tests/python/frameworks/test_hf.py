@@ -108,7 +108,8 @@ def test_padding_within_a_row_means_what_it_does_in_transformers(implementation)
     model.set_attn_implementation(implementation)
     mask = torch.tensor([[1, 1, 0, 0, 1, 1, 1, 0, 1]])
     want = model(input_ids, mask).logits
-    assert oracle.relative_error(hf.enable(model)(input_ids, mask).logits, want) < LIMIT
+    for number in (1, 2):
+        assert oracle.relative_error(hf.enable(model)(input_ids, number * mask).logits, want) < LIMIT
 
 
 @every_family

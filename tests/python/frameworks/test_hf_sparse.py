@@ -17,6 +17,7 @@ from hf_models import (
     make_model,
     model_class,
     packed,
+    transformers,
     with_gradients,
 )
 from hf_threads import summed, threads  # noqa: F401 (a fixture)
@@ -73,6 +74,20 @@ def test_rows_of_a_batch_without_a_cache(family, low_memory):
         logits = model(torch.stack(make_documents((37, 37))), use_cache=False).logits
     assert select.called
     assert oracle.relative_error(logits.flatten(0, 1), each_alone(family, (37, 37))["logits"]) < LIMIT
+
+
+@pytest.mark.parametrize("family", WITH_NGRAMS_OR_POOLS)
+@pytest.mark.parametrize("marks", ["attention_mask", "cu_seq_lens_q"])
+def test_rows_that_are_marked_as_documents_work_with_a_cache(family, marks):
+    model, input_ids = hf.enable(make_model(family)), torch.stack(make_documents((37, 37)))
+    cache, logits = transformers.DynamicCache(config=model.config), []
+    for begin, end in ((0, 36), (36, 37)):
+        marked = {
+            "attention_mask": torch.tensor([[1], [2]]).expand(2, end),
+            "cu_seq_lens_q": torch.arange(3) * (end - begin),
+        }
+        logits.append(model(input_ids[:, begin:end], cache=cache, **{marks: marked[marks]}).logits)
+    assert oracle.relative_error(torch.cat(logits, 1).flatten(0, 1), each_alone(family, (37, 37))["logits"]) < LIMIT
 
 
 def test_a_model_compiles_to_one_graph():
