@@ -42,6 +42,16 @@ def is_linear(forward: Forward) -> bool:
     return getattr(forward, "__func__", None) is nn.Linear.forward
 
 
+def own_parameter(module: nn.Module, name: str) -> Any:
+    """Of a module that is not called, and whose weights accelerate would therefore not load."""
+    if not hasattr(module, "_hf_hook"):
+        return getattr(module, name)
+    from accelerate.utils import align_module_device
+
+    with align_module_device(module):
+        return getattr(module, name)
+
+
 def is_outermost(module: nn.Module) -> bool:
     """Whether the last forward that was put on the module from here is still there."""
     attributes = vars(module)

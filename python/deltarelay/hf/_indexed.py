@@ -12,7 +12,7 @@ from torch import Tensor
 from .._sparse.attention import sparse_attention
 from .._sparse.selection import select_keys
 from ._documents import OP, Documents
-from ._forwards import Forward
+from ._forwards import Forward, own_parameter
 from ._slices import Slice, as_one_row
 from ._windows import meet, windows
 
@@ -93,7 +93,7 @@ def glm5(layer: Any, x: Tensor, mask: Mask, arguments: dict[str, Any]) -> tuple[
             return [*vectors, as_one_row(shared)]
         with torch.no_grad():
             index_q = indexer.wq_b(compact_q).unflatten(2, (indexer.n_heads, -1))
-            gates = torch.nn.functional.linear(x, indexer.index_kpool_compress_gate)
+            gates = torch.nn.functional.linear(x, own_parameter(indexer, "index_kpool_compress_gate"))
             weights = indexer.weights_proj(x.to(indexer.weights_proj.weight.dtype)).float() * indexer.n_heads**-0.5
             return [*vectors, index_q, torch.cat([indexer.k_norm(indexer.wk(x)), gates], 2), weights]
 
@@ -110,7 +110,7 @@ def shared_indices(layer: Any, indices: Tensor | None, hidden: Tensor) -> Tensor
 def _glm5_indices(indexer: Any, q: Tensor, by_token: Tensor, weights: Tensor, **where: Any) -> Any:
     """In each channel, a group's key is a softmax's mean of its tokens'."""
     keys, gates = windows(by_token, indexer.index_kpool, **where).chunk(2, 3)
-    shares = (gates.float() + indexer.index_kpool_compress_ape.float()).softmax(2)
+    shares = (gates.float() + own_parameter(indexer, "index_kpool_compress_ape").float()).softmax(2)
     k = (shares.to(keys.dtype) * keys).sum(2).to(q.dtype)
     options = {"group_size": indexer.index_kpool, "include_tail": indexer.index_kpool_always_select_tail}
     return select_keys(q[0], k[0], indexer.index_topk, weights=weights[0], **options, **where)

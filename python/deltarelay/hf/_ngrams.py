@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._convolution import causal_conv1d
 from ._documents import Documents
-from ._forwards import Forward
+from ._forwards import Forward, own_parameter
 from ._slices import Slice, as_one_row
 from ._windows import meet, windows
 
@@ -68,8 +68,8 @@ def ngram_forward(stock: Forward, names: tuple[str, ...], layer: Any, /, *given:
 def _convolve(module: Any, x: Tensor, **where: Any) -> Any:
     """Zeros between the taps stand for the dilation."""
     gap = module.dilation[0] - 1
-    taps = torch.nn.functional.pad(module.weight.transpose(1, 2), (gap, 0)).flatten(1)[:, gap:]
-    return causal_conv1d(x, taps, module.bias, activation="silu", **where)
+    taps = torch.nn.functional.pad(own_parameter(module, "weight").transpose(1, 2), (gap, 0)).flatten(1)[:, gap:]
+    return causal_conv1d(x, taps, own_parameter(module, "bias"), activation="silu", **where)
 
 
 def one_mask_forward(stock: Forward, _: tuple[str, ...], /, *given: Any, **arguments: Any) -> Any:

@@ -90,6 +90,16 @@ def test_rows_that_are_marked_as_documents_work_with_a_cache(family, marks):
     assert oracle.relative_error(torch.cat(logits, 1).flatten(0, 1), each_alone(family, (37, 37))["logits"]) < LIMIT
 
 
+@pytest.mark.parametrize("family", WITH_NGRAMS_OR_POOLS)
+@pytest.mark.parametrize("low_memory", [False, True])
+def test_offloaded_weights(family, low_memory):
+    model = pytest.importorskip("accelerate").cpu_offload(make_model(family), torch.device("cpu"))
+    batch = packed(make_documents(LENGTHS)) | {"labels": None}
+    with torch.no_grad():
+        logits = hf.enable(model, low_memory=low_memory, slice_tokens=64)(**batch).logits
+    assert oracle.relative_error(logits[0], each_alone(family, LENGTHS)["logits"]) < LIMIT
+
+
 def test_a_model_compiles_to_one_graph():
     family, layers = "Qwen4", ("linear_attention", "full_attention")
     model = hf.enable(make_model(family, layers))
