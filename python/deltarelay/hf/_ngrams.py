@@ -30,7 +30,7 @@ def ngram_ids(decoder: Any, documents: Documents, arguments: dict[str, Any]) -> 
     ends = decoder.config.eos_token_id
     end: int = ends[0] if isinstance(ends, list) else ends
     # float32 holds a vocabulary's ids exactly.
-    shifted = windows((ids - end).float().view(1, -1, 1), decoder.config.ngram_size, **where)
+    shifted = windows((ids - end).float().reshape(1, -1, 1), decoder.config.ngram_size, **where)
     return shifted.view(*ids.shape, -1).long() + end
 
 

@@ -71,7 +71,7 @@ def test_layers_that_share_a_choice_select_once(threads, low_memory, ranks):
 def test_rows_of_a_batch_without_a_cache(family, low_memory):
     model = hf.enable(make_model(family), low_memory=low_memory, slice_tokens=16)
     with mock.patch.object(_native, "select_keys", wraps=_native.select_keys) as select:
-        logits = model(torch.stack(make_documents((37, 37))), use_cache=False).logits
+        logits = model(torch.stack(make_documents((37, 37)), 1).T, use_cache=False).logits
     assert select.called
     assert oracle.relative_error(logits.flatten(0, 1), each_alone(family, (37, 37))["logits"]) < LIMIT
 
