@@ -31,7 +31,7 @@ class Pictures:
         self._op, self._batch, owners = op, batch, vision_models(model)
         given = [kind for kind in _KINDS if batch.get(kind[0]) is not None]
         if not owners:
-            raise ValueError(f"{op}: batch must hold only text for a model without a vision tower, got {given[0][0]}")
+            raise ValueError(f"{op}: batch must hold only text without a vision tower like Qwen's, got {given[0][0]}")
         self._owner, self._patches, grids = owners[0], list[Tensor](), []
         self._merged = self._owner.config.vision_config.spatial_merge_size**2
         self.rows = torch.full_like(batch["input_ids"], -1)  # Which of the tower's outputs a token gets.

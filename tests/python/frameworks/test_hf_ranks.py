@@ -150,7 +150,7 @@ def test_a_bad_batch_is_refused(threads):
         model = hf.enable(models[rank], group=group)
         for change, message in (
             ({"weights": torch.ones(1)}, "batch must hold only .*, got weights"),
-            ({"pixel_values": torch.ones(1)}, "only text for a model without a vision tower, got pixel_values"),
+            ({"pixel_values": torch.ones(1)}, "only text without a vision tower like Qwen's, got pixel_values"),
             ({"input_ids": None}, "input_ids must be a tensor, got NoneType"),
             ({"labels": torch.ones(1, 3)}, r"labels must have the batch's shape \[B, T\], got \[1, 3\]"),
             ({"cu_seq_lens_q": torch.tensor([0, 5])}, r"cu_seq_lens_q must rise from 0 to at most 4, got \[0, 5\]"),
