@@ -267,9 +267,9 @@ def sparse(device: str) -> Results:
     where: dict[str, Any] = {"cu_seqlens": torch.tensor([0, 9, 70], device=device), "group_size": 4}
 
     def step(index_q: Tensor, index_k: Tensor, weights: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        indices = dr.select_keys(index_q, index_k, 40, weights=weights, **where)
-        output, *statistics = dr.sparse_attention(q, k, v, indices, return_stats=True, **where)
-        loss = dr.indexer_loss(index_q, index_k, q, k, *statistics, indices, weights=weights, **where)
+        indices: Any = dr.select_keys(index_q, index_k, 40, weights=weights, **where)
+        output, row_max, row_sum = dr.sparse_attention(q, k, v, indices, return_stats=True, **where)
+        loss = dr.indexer_loss(index_q, index_k, q, k, row_max, row_sum, indices, weights=weights, **where)
         return output + loss[:, None, None]
 
     for dtype, size in ((torch.float32, 20), (torch.bfloat16, 256), (torch.float16, 128)):
