@@ -73,9 +73,9 @@ def test_chunked_prefill_a_cache_hit_and_drafts(family, drafts, tmp_path, calls)
 
 def test_qwen_in_bfloat16_decodes_in_one_op(tmp_path, monkeypatch, calls):
     """vLLM hands over the gate only in that type. Each step is compared with the three ops and vLLM's own norm."""
-    from deltarelay.vllm._layers import QwenLayer
+    from deltarelay.vllm._layers import QwenLayer, _mixer
 
-    packed, errors = QwenLayer._forward_core_fused_norm_packed, []
+    packed, errors, weights = QwenLayer._forward_core_fused_norm_packed, [], []
 
     def compared(layer, mixed_qkvz, ba, core_attn_out):
         qkvz, out = mixed_qkvz, core_attn_out
@@ -86,6 +86,7 @@ def test_qwen_in_bfloat16_decodes_in_one_op(tmp_path, monkeypatch, calls):
         packed(layer, qkvz, ba, out)
         torch.testing.assert_close(list(pools), want_pools, rtol=0, atol=0, equal_nan=True)
         errors.append(oracle.relative_error(out, want))
+        weights.append(_mixer(layer, pools).convolution["weight"])
 
     model = save_model("Qwen3_5", tmp_path)
     with engine(tmp_path, dtype="bfloat16", speculative_config=NGRAMS) as llm:
@@ -95,8 +96,7 @@ def test_qwen_in_bfloat16_decodes_in_one_op(tmp_path, monkeypatch, calls):
         llm.generate([{"prompt_token_ids": each} for each in prompts(9, 200)], sampling, use_tqdm=False)
     assert max(errors) < limit("output", torch.bfloat16, "typical")
     assert max(given(calls["delta_mixer_step"], "num_accepted_tokens")) > 1
-    weight = model.model.layers[0].linear_attn.conv1d.weight[:, 0]
-    assert torch.equal(calls["delta_mixer_step"][0]["conv_weight"], weight.bfloat16())
+    assert torch.equal(weights[0], model.model.layers[0].linear_attn.conv1d.weight[:, 0].bfloat16())
 
 
 def test_no_step_reads_a_tensor_on_the_host(tmp_path, monkeypatch):
