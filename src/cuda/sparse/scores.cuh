@@ -57,7 +57,7 @@ DELTARELAY_DEVICE void score_queries(const ScoreArguments& arguments, Interval q
     commit_copies();
     ++requested;
   };
-  while (requested + 1 < kStages) request();
+  while (requested + 1 < kStages) request();  // NOLINT(bugprone-infinite-loop): it counts itself.
 
   const int top = queries.begin + Family::first_row();
   Block scores[Family::kRowBlocks][Family::kColumnBlocks] = {};
