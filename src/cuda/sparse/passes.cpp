@@ -7,6 +7,7 @@
 #include "cuda/sparse/arguments.h"
 #include "cuda/sparse/kernels.h"
 #include "cuda/staging.h"
+#include "interface/row_offsets.h"
 
 namespace deltarelay::cuda {
 namespace sparse {
@@ -16,8 +17,7 @@ namespace {
 constexpr std::int64_t kSliceBytesPerKey = 1024;
 constexpr std::int64_t kSumBytesPerKey = 4096;
 
-constexpr std::int64_t parts_of(std::int64_t count, std::int64_t size) { return (count + size - 1) / size; }
-constexpr int pitch_of(std::int64_t count) { return static_cast<int>(parts_of(count, 8) * 8); }
+constexpr int pitch_of(std::int64_t count) { return static_cast<int>(divide_up(count, 8) * 8); }
 
 Elements elements_of(const TensorView& view) {
   if (!view.present()) return {};
@@ -216,7 +216,7 @@ class Call {
 
   /// The most that one query names.
   [[nodiscard]] std::int64_t most_groups() const {
-    const std::int64_t all = parts_of(longest_, choices_.group_size);
+    const std::int64_t all = divide_up(longest_, choices_.group_size);
     return choices_.width == 0 ? all : std::min<std::int64_t>(choices_.width, all);
   }
 
@@ -225,11 +225,11 @@ class Call {
   }
 
   [[nodiscard]] std::int64_t key_tiles(Reach reach) const {
-    return parts_of(keys_, std::int64_t{kOwnRows} * (reach == Reach::last ? choices_.group_size : 1));
+    return divide_up(keys_, std::int64_t{kOwnRows} * (reach == Reach::last ? choices_.group_size : 1));
   }
 
   [[nodiscard]] std::int64_t most_key_tiles(Reach reach) const {
-    const std::int64_t per_group = reach == Reach::last ? 1 : parts_of(choices_.group_size - 1, kOwnRows) + 1;
+    const std::int64_t per_group = reach == Reach::last ? 1 : divide_up(choices_.group_size - 1, kOwnRows) + 1;
     return std::min(most_groups() * per_group, key_tiles(reach));
   }
 
@@ -278,7 +278,7 @@ class Call {
     return {.own = {staging_.input(q)},
             .streamed = {staging_.input(k)},
             .own_members = Divisor(members),
-            .parts = static_cast<int>(parts_of(members, kOwnRows)),
+            .parts = static_cast<int>(divide_up(members, kOwnRows)),
             .key_heads = {0, static_cast<int>(k.shape[1])},
             .scale = scale,
             .group_size = Divisor(choices_.group_size)};
@@ -320,7 +320,7 @@ class Call {
       constexpr int kFewestEntries = 256;
       const QueryListArguments& lists = terms.lists[which];
       walk.chunks = static_cast<int>(std::min(
-          parts_of(std::int64_t{kTasksPerMultiprocessor} * device_.multiprocessors * lists.queries_per_item, size),
+          divide_up(std::int64_t{kTasksPerMultiprocessor} * device_.multiprocessors * lists.queries_per_item, size),
           lists.entries_per_query / kFewestEntries + 1));
     }
     terms.loss.choices = choices_of(Reach::complete);
