@@ -40,61 +40,57 @@ DELTARELAY_DEVICE bool leads_to_cut(const FoldArguments& arguments, int part) {
   return beyond >= 0 && beyond < arguments.problem.schedule.ranges;
 }
 
-/// Follows the chain that starts at a link, on one strip of the columns of [offset | transition]. Returns whether one
-/// does.
-DELTARELAY_DEVICE bool follow_chain(const Links& links, int link, bool of_transition, int column) {
-  const FoldArguments& arguments = links.arguments;
-  const Problem& problem = arguments.problem;
-  const Summaries& summaries = arguments.summaries;
-  const Flow flow = summaries.flow;
-  const int ranges = problem.schedule.ranges;
+/// The links of one document from the part `first` to the part `last`.
+struct Chain {
+  int document = -1;  ///< Negative where there is no chain.
+  int first = 0;
+  int last = 0;
+  bool continues = false;  ///< Whether the document has links before these.
+  bool faded = false;      ///< Whether the first link has, so that nothing flows through it.
+  bool closes = false;     ///< Whether the document ends with the last.
 
-  int range = link % ranges;
-  const Range own(problem.schedule, range);
-  const Piece piece = link < ranges ? own.leaving(flow) : own.entering(flow);
-  if (!piece.present || piece.closes(flow) != (link >= ranges)) return false;
-  if (summaries.only_document >= 0 && piece.document != summaries.only_document) return false;
-  const int step = step_of(flow);
-  const auto strip_of = [&](int index) {
-    return load_strip(of_transition ? links.transition(index) : links.offset(index), column);
+  [[nodiscard]] DELTARELAY_DEVICE bool exists() const { return document >= 0; }
+};
+
+/// Extends a chain until another starts, or nothing needs more of it. A warp probes 32 links at once.
+DELTARELAY_DEVICE void extend(Chain& chain, const Links& links) {
+  const ChunkSchedule& schedule = links.arguments.problem.schedule;
+  const Summaries& summaries = links.arguments.summaries;
+  const int step = step_of(summaries.flow);
+  const Slots slots = slots_of(schedule, chain.document);
+  const auto closes = [&](int part) { return closes_within(schedule, slots, part, summaries.flow); };
+  const auto belongs = [&](int part) {
+    if (part < 0 || part >= schedule.ranges || closes(part - step)) return false;
+    if (!summaries.whole_documents && (closes(part) || !leads_to_cut(links.arguments, part))) return false;
+    return !starts_chain(links.fade(part - step), links.fade(closes(part) ? schedule.ranges + part : part));
   };
-  const bool continues = !piece.opens(flow) && range - step >= 0 && range - step < ranges;
-  Fade fade = links.fade(link);
-  if (continues && !starts_chain(links.fade(range - step), fade)) return false;
-
-  // What flows into the first link: nothing, the document's own state, or the offset of the link before.
-  Block carry = of_transition && (fade == Fade::whole || continues) ? Block{} : strip_of(link);
-  const int own_row = arguments.inflow_by_range ? range / summaries.parts : piece.document;
-  const Matrix inflow =
-      continues ? links.offset(range - step) : matrix_of(arguments.boundaries.document_inflow, own_row, links.head);
-  if (fade != Fade::whole && inflow.present() && !of_transition) {
-    carry = affine_map(links.transition(link), load_strip(inflow, column), carry);
+  DELTARELAY_NO_UNROLL
+  for (int count = kWarp; count == kWarp; chain.last += step * count) {
+    const uint32_t lanes = __ballot_sync(kAllLanes, belongs(chain.last + step * (lane_index() + 1)));
+    count = __popc(lanes & ~(lanes + 1));
   }
+  chain.closes = closes(chain.last);
+}
 
-  const Slots slots = slots_of(problem.schedule, piece.document);
-  for (bool closed = piece.closes(flow); !closed;) {
-    range += step;
-    if (range < 0 || range >= ranges) return true;
-    if (range - step == part_at_cut(summaries, (range - step) / summaries.parts)) {
-      store_strip(matrix_of(arguments.boundaries.range_inflow, range / summaries.parts, links.head), column, carry);
-      if (!summaries.whole_documents && !leads_to_cut(arguments, range)) return true;
-    }
-    closed = closes_within(problem.schedule, slots, range, flow);
-    if (closed && !summaries.whole_documents) return true;
-    link = closed ? ranges + range : range;
-    const Fade before = fade;
-    fade = links.fade(link);
-    if (starts_chain(before, fade)) return true;
-    carry = affine_map(links.transition(link), carry, of_transition ? Block{} : strip_of(link));
-  }
-  store_strip(
-      matrix_of(of_transition ? summaries.document_transition : summaries.document_offset, piece.document, links.head),
-      column, carry);
-  return true;
+/// The chain that starts at a link, if one does.
+DELTARELAY_DEVICE Chain chain_from(const Links& links, int link) {
+  const ChunkSchedule& schedule = links.arguments.problem.schedule;
+  const Summaries& summaries = links.arguments.summaries;
+  const Flow flow = summaries.flow;
+  const int part = link % schedule.ranges;
+  const Range own(schedule, part);
+  const Piece piece = link < schedule.ranges ? own.leaving(flow) : own.entering(flow);
+  if (!piece.present || piece.closes(flow) != (link >= schedule.ranges)) return {};
+  if (summaries.only_document >= 0 && piece.document != summaries.only_document) return {};
+  const int before = part - step_of(flow);
+  const bool continues = !piece.opens(flow) && before >= 0 && before < schedule.ranges;
+  const Fade fade = links.fade(link);
+  if (continues && !starts_chain(links.fade(before), fade)) return {};
+  return {piece.document, part, part, continues, fade == Fade::whole, piece.closes(flow)};
 }
 
 /// Of a single document only the last chain matters. This looks for its start from the document's end back.
-DELTARELAY_DEVICE void follow_document(const Links& links, bool of_transition, int column) {
+DELTARELAY_DEVICE Chain last_chain_of_document(const Links& links) {
   const ChunkSchedule& schedule = links.arguments.problem.schedule;
   const Summaries& summaries = links.arguments.summaries;
   const bool forward = summaries.flow == Flow::forward;
@@ -102,11 +98,79 @@ DELTARELAY_DEVICE void follow_document(const Links& links, bool of_transition, i
   const auto range_at = [&](int step) { return forward ? step : schedule.ranges - 1 - step; };
   int last = schedule.ranges - 1;
   while (last > 0 && closes_within(schedule, slots, range_at(last - 1), summaries.flow)) --last;
+  Chain chain;
   DELTARELAY_NO_UNROLL
-  for (int step = last; step >= 0; --step) {
-    if (follow_chain(links, range_at(step) + (step == last ? schedule.ranges : 0), of_transition, column)) return;
-    if (closes_within(schedule, slots, range_at(step), forward ? Flow::backward : Flow::forward)) return;
+  for (int step = last; step >= 0 && !chain.exists(); --step) {
+    chain = chain_from(links, range_at(step) + (step == last ? schedule.ranges : 0));
+    if (closes_within(schedule, slots, range_at(step), forward ? Flow::backward : Flow::forward)) break;
   }
+  return chain;
+}
+
+/// The last chain that starts within one of the scan's ranges. The earlier ones end before its cut.
+DELTARELAY_DEVICE Chain last_chain_before(const Links& links, int link_at_cut) {
+  const Summaries& summaries = links.arguments.summaries;
+  Chain chain;
+  DELTARELAY_NO_UNROLL
+  for (int i = 0; i < summaries.parts && !chain.exists(); ++i) {
+    chain = chain_from(links, link_at_cut - step_of(summaries.flow) * i);
+  }
+  return chain;
+}
+
+/// Composes a chain, on one strip of the columns of [offset | transition]. With `kOnePanel`, the head's sizes are
+/// multiples of 16 and a transition is one panel, whose blocks are replaced by the next link's as they are used.
+template <bool kOnePanel>
+DELTARELAY_DEVICE void follow(const Chain& chain, const Links& links, bool of_transition, int column) {
+  const FoldArguments& arguments = links.arguments;
+  const Summaries& summaries = arguments.summaries;
+  const int ranges = arguments.problem.schedule.ranges;
+  const int step = step_of(summaries.flow);
+  const auto link_of = [&](int part) { return chain.closes && part == chain.last ? ranges + part : part; };
+
+  // What flows into the first link: nothing, the document's own state, or the offset of the link before.
+  const int own_row = arguments.inflow_by_range ? chain.first / summaries.parts : chain.document;
+  const Matrix inflow = chain.continues ? links.offset(chain.first - step)
+                                        : matrix_of(arguments.boundaries.document_inflow, own_row, links.head);
+  const bool flows_in = !chain.faded && inflow.present() && !of_transition;
+  const Matrix first = flows_in                         ? inflow
+                       : !of_transition                 ? links.offset(link_of(chain.first))
+                       : chain.faded || chain.continues ? Matrix{}
+                                                        : links.transition(link_of(chain.first));
+  Block carry = load_strip(first, column);
+
+  const auto transition_at = [&](int part) {
+    return part == chain.last + step ? Matrix{} : links.transition(link_of(part));
+  };
+  Panel panel;
+  if (kOnePanel) panel.load_vectors(transition_at(chain.first + (flows_in ? 0 : step)));
+  int range = chain.first / summaries.parts;
+  DELTARELAY_NO_UNROLL
+  for (int part = chain.first; part != chain.last + step; part += step) {
+    if (part != chain.first || flows_in) {
+      const Block offset = of_transition ? Block{} : load_strip<kOnePanel>(links.offset(link_of(part)), column);
+      if constexpr (kOnePanel) {
+        const int size = arguments.problem.key_dim;
+        const auto load_next = panel.block_loader(transition_at(part + step));
+        share_operand(carry, size);
+        carry = {};
+        panel.multiply_add(carry, 0, size, [&](int b) {
+          load_next(b);
+          __syncwarp();  // The assembler would move the loads to the end.
+        });
+        carry = carry + offset;
+      } else {
+        carry = affine_map(transition_at(part), carry, offset);
+      }
+    }
+    if (link_of(part) != part_at_cut(summaries, range)) continue;
+    range += step;
+    const Matrix at_cut = matrix_of(arguments.boundaries.range_inflow, range, links.head);
+    if (at_cut.present()) store_strip<kOnePanel>(at_cut, column, carry);
+  }
+  if (!chain.closes) return;
+  const StateTensor& results = of_transition ? summaries.document_transition : summaries.document_offset;
+  store_strip(matrix_of(results, chain.document, links.head), column, carry);
 }
 
 /// Between two packed matrices. The whole block calls this, and a head of 128 x 128 takes one trip to memory.
@@ -137,7 +201,8 @@ DELTARELAY_DEVICE bool passes_cut_at_once(const Links& links, int link, int colu
   return true;
 }
 
-/// A block takes the last chain that starts within one of the scan's ranges. The earlier ones end before its cut.
+/// A block takes one strip of one chain.
+template <bool kOnePanel>
 __global__ void __launch_bounds__(kAffineThreads) fold_kernel(const __grid_constant__ FoldArguments arguments) {
   const Problem& problem = arguments.problem;
   allow_next_kernel();  // A scan loads and prepares its first chunks meanwhile.
@@ -148,16 +213,19 @@ __global__ void __launch_bounds__(kAffineThreads) fold_kernel(const __grid_const
   const Links links{arguments, block_index() / strips % problem.value_heads};
   const int column = (of_transition ? strip - offset_strips : strip) * kBlock;
   const Summaries& summaries = arguments.summaries;
-  const int nearest = part_at_cut(summaries, needed_range(summaries, block_index() / strips / problem.value_heads));
+  // The longest chains start where the flow does. The first blocks start soonest, and each on its own multiprocessor.
+  const int index = block_index() / strips / problem.value_heads;
+  const int last = static_cast<int>(gridDim.x) / strips / problem.value_heads - 1;
+  const int nearest =
+      part_at_cut(summaries, needed_range(summaries, summaries.flow == Flow::forward ? index : last - index));
   const bool needed = is_asked_for(summaries, problem.schedule, nearest);
   if (needed || block_index() == 0) wait_for_previous_kernel();  // The fold must not end before the summaries.
   if (!needed) return;
-  if (summaries.only_document >= 0) return follow_document(links, of_transition, column);
   if (!summaries.whole_documents && passes_cut_at_once(links, nearest, column)) return;
-  DELTARELAY_NO_UNROLL
-  for (int i = 0; i < summaries.parts; ++i) {
-    if (follow_chain(links, nearest - step_of(summaries.flow) * i, of_transition, column)) return;
-  }
+  Chain chain = summaries.only_document >= 0 ? last_chain_of_document(links) : last_chain_before(links, nearest);
+  if (!chain.exists()) return;
+  if (!chain.closes) extend(chain, links);
+  follow<kOnePanel>(chain, links, of_transition, column);
 }
 
 }  // namespace
@@ -169,8 +237,10 @@ void fold_summaries(const FoldArguments& arguments, void* stream, bool follows_s
   const int64_t ranges = summaries.needed_ranges(problem.schedule);
   const int64_t links = summaries.only_document >= 0 ? 1 : summaries.whole_documents ? 2 * ranges : ranges;
   const int strips = strips_of(problem.value_dim) + strips_of(summaries.document_transition.columns);
+  const bool one_panel =
+      problem.key_dim <= kPanelColumns && problem.key_dim % kBlock == 0 && problem.value_dim % kBlock == 0;
   launch(
-      fold_kernel,
+      one_panel ? fold_kernel<true> : fold_kernel<false>,
       {links * problem.value_heads * strips, affine_threads(problem.key_dim), sizeof(AffineMemory), follows_summaries},
       arguments, stream);
 }

@@ -193,23 +193,32 @@ DELTARELAY_DEVICE void multiply_tf32(float* c, float2 top, float2 bottom, float2
   mma_tf32(c, part_a(top.x), part_a(bottom.x), part_a(top.y), part_a(bottom.y), part_b(b.x), part_b(b.y));
 }
 
-/// c[16x8] += a b^T, where b is the rows from 8 * `half` of `right`. float32 takes three TF32 products, and adds their
-/// sum outside the tensor cores, which truncate.
+/// c[16x8] += a b^T in float32, where b is the rows from 8 * `half` of `heads` + `tails`, and `head` and `tail` give
+/// the bits of their elements. It takes three TF32 products, and adds their sum outside the tensor cores, which
+/// truncate.
+template <class Head, class Tail>
+DELTARELAY_DEVICE void multiply_split(float* c, const Operand<float>& a, const Operand<float>& heads,
+                                      const Operand<float>& tails, int half, Head head, Tail tail) {
+  const auto left_head = [](float x) { return tf32_head(x); };
+  const auto left_tail = [](float x) { return tf32_tail(x); };
+  float sum[4] = {};
+  DELTARELAY_UNROLL
+  for (int p = 0; p < 4; p += 2) {
+    multiply_tf32(sum, a.pair[p], a.pair[p + 1], heads.pair[p + half], left_tail, head);
+    multiply_tf32(sum, a.pair[p], a.pair[p + 1], tails.pair[p + half], left_head, tail);
+  }
+  multiply_tf32(sum, a.pair[0], a.pair[1], heads.pair[half], left_head, head);
+  multiply_tf32(sum, a.pair[2], a.pair[3], heads.pair[2 + half], left_head, head);
+  DELTARELAY_UNROLL
+  for (int e = 0; e < 4; ++e) c[e] += sum[e];
+}
+
+/// c[16x8] += a b^T, where b is the rows from 8 * `half` of `right`.
 template <class E>
 DELTARELAY_DEVICE void multiply_half(float* c, const Operand<E>& a, const Operand<E>& right, int half) {
   if constexpr (kIsFloat<E>) {
-    const auto head = [](float x) { return tf32_head(x); };
-    const auto tail = [](float x) { return tf32_tail(x); };
-    float sum[4] = {};
-    DELTARELAY_UNROLL
-    for (int p = 0; p < 4; p += 2) {
-      multiply_tf32(sum, a.pair[p], a.pair[p + 1], right.pair[p + half], tail, head);
-      multiply_tf32(sum, a.pair[p], a.pair[p + 1], right.pair[p + half], head, tail);
-    }
-    multiply_tf32(sum, a.pair[0], a.pair[1], right.pair[half], head, head);
-    multiply_tf32(sum, a.pair[2], a.pair[3], right.pair[2 + half], head, head);
-    DELTARELAY_UNROLL
-    for (int e = 0; e < 4; ++e) c[e] += sum[e];
+    multiply_split(
+        c, a, right, right, half, [](float x) { return tf32_head(x); }, [](float x) { return tf32_tail(x); });
   } else if constexpr (kIsBfloat16<E>) {
     mma_bfloat16(c, a.pair[0], a.pair[1], a.pair[2], a.pair[3], right.pair[half], right.pair[2 + half]);
   } else {
