@@ -3,7 +3,17 @@
 import pytest
 import torch
 
-from cases import OPS, actual, assert_same_bits, assert_within_limits, expected, in_float32, make_case, on_every_kernel
+from cases import (
+    OPS,
+    TOKEN_INPUTS,
+    actual,
+    assert_same_bits,
+    assert_within_limits,
+    expected,
+    in_float32,
+    make_case,
+    on_every_kernel,
+)
 from deltarelay._cli.workloads import REGIMES, Shape, make_inputs
 from ranks import joined, split
 
@@ -63,6 +73,30 @@ def test_a_long_document_on_few_heads(rule, regime, allow_fade):
     case = make_case("cuda", rule, [16_000, 384], regime, heads=(4, 4))
     case.options["allow_fade"] = allow_fade
     assert_within_limits(case, on_every_kernel("cuda", lambda: actual(case)), in_float32(case))
+
+
+@pytest.mark.parametrize("sizes", [(128, 128), (64, 64), (96, 192), (72, 40), (256, 32)])
+def test_a_chain_of_many_ranges(rule, sizes):
+    """One head that never fades is cut into more ranges than a warp has lanes."""
+    case, on_cpu = (make_case(device, rule, [9_000, 500], heads=(1, 1), sizes=sizes) for device in ("cuda", "cpu"))
+    assert_within_limits(case, on_every_kernel("cuda", lambda: actual(case)), in_float32(on_cpu))
+
+
+@pytest.mark.parametrize(("rows", "tokens"), [(8, 700), (4, 4_200), (2, 1_000)])
+def test_ranges_take_whole_rows_of_a_batch_or_cut_them(rule, rows, tokens):
+    case = make_case("cuda", rule, [tokens] * rows, "mixed", heads=(16, 32))
+    want = in_float32(case)
+    case.inputs |= {name: case.inputs[name][0].unflatten(0, (rows, tokens)) for name in TOKEN_INPUTS}
+    case.grad_output, case.boundaries = case.grad_output[0].unflatten(0, (rows, tokens)), None
+    runs = on_every_kernel("cuda", lambda: {name: x.view_as(want[name]) for name, x in actual(case).items()})
+    assert_within_limits(case, runs, want)
+
+
+@pytest.mark.parametrize("tokens", [330, 512, 770])
+@pytest.mark.parametrize("regime", ["typical", "persistent"])
+def test_a_short_backward_is_cut_where_its_forward_is_not(rule, regime, tokens):
+    case = make_case("cuda", rule, [tokens], regime, heads=(1, 2))
+    assert_within_limits(case, on_every_kernel("cuda", lambda: actual(case)), expected(case))
 
 
 @pytest.mark.parametrize(("ranks", "tokens", "slowed"), [(1, 33_000, 1), (2, 33_000, 1), (2, 58_000, 0.03)])

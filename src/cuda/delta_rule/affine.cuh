@@ -95,7 +95,8 @@ struct Panel {
     for_each_block<2 * kBlocks>([&](int index) {
       const int i = affine_row() + block_row(index % 2 * 2);
       const int j = own_column() + index / 2 * kBlock;
-      quads[index / 2][index % 2] = {matrix.get(i, j), matrix.get(i, j + 1), matrix.get(i, j + 2), matrix.get(i, j + 3)};
+      quads[index / 2][index % 2] = {matrix.get(i, j), matrix.get(i, j + 1), matrix.get(i, j + 2),
+                                     matrix.get(i, j + 3)};
     });
   }
 

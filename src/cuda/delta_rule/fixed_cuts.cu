@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(kWarp) fixed_cut_kernel(const __grid_constant_
 
 FixedCuts plan_fixed_cuts(Problem& problem, int wanted_ranges, Arena& arena) {
   ChunkSchedule& schedule = problem.schedule;
-  if (!schedule.uncut || schedule.row_tokens <= kSegmentTokens || schedule.documents == 0) return {};
+  if (schedule.row_tokens <= kSegmentTokens || schedule.documents == 0) return {};
   const int fewest = (problem.tokens + kSegmentTokens - 1) / kSegmentTokens;
   const int windows = std::clamp(std::min(wanted_ranges, schedule.slots), fewest, fewest + schedule.documents - 1);
   const int window = (problem.tokens + windows - 1) / windows;

@@ -16,7 +16,7 @@ struct FixedCuts {
   int* cuts = nullptr;
 };
 
-/// Gives an `uncut` problem these ranges, if a document may have several segments. Short ones share a range.
+/// Gives a problem these ranges, if a document may have several segments. Short ones share a range.
 FixedCuts plan_fixed_cuts(Problem& problem, int wanted_ranges, Arena& arena);
 void write_fixed_cuts(const FixedCuts& arguments, void* stream);
 

@@ -54,6 +54,11 @@ int choose_ranges(const Problem& problem, int blocks_per_range, int resident_blo
   return best;
 }
 
+void set_ranges(Problem& problem, const DeltaRuleProblem& source, int ranges) {
+  problem.schedule.set_ranges(ranges);
+  problem.schedule.uncut = source.batch_invariant || (!source.cu_seqlens.present() && source.batch % ranges == 0);
+}
+
 std::size_t range_summary_bytes(const Problem& problem, const DeltaRuleProblem& source, int parts) {
   Arena arena;
   take_summaries(in_parts(problem, parts), source, Flow::forward, 2, arena);

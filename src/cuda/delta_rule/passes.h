@@ -15,6 +15,10 @@ namespace deltarelay::cuda {
 /// at once. It depends on sizes alone.
 int choose_ranges(const Problem& problem, int blocks_per_range, int resident_blocks);
 
+/// Where each range has whole rows of a dense batch, the schedule becomes `uncut`, which spares the summaries and the
+/// fold.
+void set_ranges(Problem& problem, const DeltaRuleProblem& source, int ranges);
+
 StateTensor take_states(const Problem& problem, int count, int columns, Arena& arena);
 
 std::size_t range_summary_bytes(const Problem& problem, const DeltaRuleProblem& source, int parts);

@@ -88,6 +88,16 @@ TEST_P(RangeTest, UncutDocumentsShareRanges) {
                            .summaries = true});
 }
 
+// Rows of 200 tokens begin beside the cuts, not at them.
+TEST_P(RangeTest, EachRangeTakesWholeRowsOfABatch) {
+  expect_both_rules_match({.lengths = std::vector<std::int64_t>(6, 200),
+                           .packed = false,
+                           .key_dim = 64,
+                           .value_dim = 64,
+                           .dtype = DType::bfloat16,
+                           .summaries = true});
+}
+
 TEST_P(RangeTest, ADocumentIsCutAtItsOwnSegments) {
   if (GetParam().name != std::string("general")) GTEST_SKIP() << "both would take the general kernels";
   const Case test{.lengths = {70, 0, 4200, 1, 30},
@@ -115,6 +125,19 @@ TEST_P(RangeTest, ASummaryServesThePassAfterIt) {
                            .allow_fade = true,
                            .summaries = true,
                            .shared_document = 1});
+}
+
+// The fold looks for a chain's end among 32 links at a time.
+TEST_P(RangeTest, AChainOfManyLinks) {
+  if (GetParam().name != std::string("general")) GTEST_SKIP() << "both would take the general kernels";
+  emulator::set_device(9, 18);
+  EXPECT_TRUE(matches_reference({.lengths = {9300},
+                                 .key_dim = 32,
+                                 .value_dim = 16,
+                                 .regime = Regime::persistent,
+                                 .dtype = DType::bfloat16,
+                                 .summaries = true}));
+  emulator::set_device(9, 6);
 }
 
 TEST_P(RangeTest, Float32OverSeveralRanges) {

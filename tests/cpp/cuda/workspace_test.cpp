@@ -1,4 +1,4 @@
-// What `workspace_bound` relies on.
+// What `workspace_bound` relies on, and which calls need room for summaries.
 #include <gtest/gtest.h>
 
 #include "cuda/backend.h"
@@ -55,6 +55,28 @@ TEST(Workspace, APrefillNeedsNoStateForEachSequence) {
         .workspace_bytes(prefill_of(problem_of(false, 32, 8'192, sequences)), 1);
   };
   EXPECT_LT(bytes(100), bytes(1) + 100 * 1024);
+  emulator::set_device(before.major, before.multiprocessors);
+}
+
+TEST(Workspace, WholeRowsOfABatchNeedNoSummaries) {
+  const DeviceProperties before = device_properties(0);
+  emulator::set_device(9, 132);
+  const auto bytes = [](std::int64_t rows) {
+    DeltaRuleProblem problem = problem_of(false, 32, 4'000, rows);
+    problem.batch = rows;
+    return delta_rule_kernels(KernelFamily::fastest).range_summary_bytes(problem);
+  };
+  EXPECT_EQ(bytes(8), 0U);
+  EXPECT_GT(bytes(7), 0U);
+  emulator::set_device(before.major, before.multiprocessors);
+}
+
+TEST(Workspace, OnlyKdaCutsABackwardOf512Tokens) {
+  const DeviceProperties before = device_properties(0);
+  emulator::set_device(9, 132);
+  const DeltaRuleKernels& kernels = delta_rule_kernels(KernelFamily::fastest);
+  EXPECT_GT(kernels.range_summary_bytes(problem_of(true, 32, 512, 1)), 0U);
+  EXPECT_EQ(kernels.range_summary_bytes(problem_of(false, 32, 512, 1)), 0U);
   emulator::set_device(before.major, before.multiprocessors);
 }
 

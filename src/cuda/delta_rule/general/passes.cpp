@@ -64,9 +64,9 @@ Saved saved_in(const Buffer& buffer, const DeltaRuleProblem& problem) {
 /// The arguments that every scan has. `saved` is null where there is no backward.
 ScanArguments plan_common(const DeltaRuleProblem& source, const Buffer* saved, Arena& arena) {
   Problem problem = device_problem(source);
-  problem.schedule.set_ranges(
-      choose_ranges(problem, problem.value_heads * round_up(problem.value_dim, kTileSize) / kTileSize,
-                    kBlocksPerMultiprocessor * device_properties(source.k.device.index).multiprocessors));
+  set_ranges(problem, source,
+             choose_ranges(problem, problem.value_heads * round_up(problem.value_dim, kTileSize) / kTileSize,
+                           kBlocksPerMultiprocessor * device_properties(source.k.device.index).multiprocessors));
   Prepared prepared{.queries = problem.q, .keys = problem.k, .exit_keys = problem.k};
   if (source.decay_per_channel) {
     if (source.q.present()) prepared.queries = take_tokens(source, source.key_dim, arena);
@@ -109,7 +109,8 @@ struct SummaryPass {
   SummaryPass(const DeltaRuleProblem& source, Arena& arena, const Buffer* saved = nullptr, bool prefills = false)
       : scan(plan_common(source, saved, arena)),
         multiprocessors(device_properties(source.k.device.index).multiprocessors) {
-    if (!prefills) cuts = plan_fixed_cuts(scan.problem, scan.problem.schedule.ranges / 2, arena);
+    if (!prefills && source.batch_invariant)
+      cuts = plan_fixed_cuts(scan.problem, scan.problem.schedule.ranges / 2, arena);
   }
 
   void run(void* stream) const {

@@ -84,14 +84,28 @@ int resident_blocks(const Problem& problem, const DeltaRuleProblem& source, Flow
   return each * device_properties(source.k.device.index).multiprocessors;
 }
 
+/// For a backward that `choose_ranges` would not cut. Its chunks take several times as long as a summary's, so a cut
+/// pays sooner than in a forward.
+int ranges_of_short_backward(const Problem& problem, int resident) {
+  // Times count a summary's chunks.
+  constexpr std::int64_t kCut = 12;
+  constexpr int kMostRanges = 8;
+  const std::int64_t chunk = problem.decay_per_channel ? 4 : 2;
+  const int slots = problem.schedule.slots;
+  if (problem.schedule.uncut || panes_of(problem) == 0) return 1;
+  const int ranges = std::min({resident / panes_of(problem), slots / 2, kMostRanges});
+  return (chunk + 1) * slots + kCut * ranges < chunk * slots * ranges ? ranges : 1;
+}
+
 /// Whether one range more than a wave holds is quicker. Its chains take turns on all multiprocessors.
-bool gains_from_turns(const Problem& problem, Flow flow, int ranges, int resident) {
+bool gains_from_turns(const Problem& problem, Flow flow, int resident) {
+  const int ranges = problem.schedule.ranges;
   // Times count chunks. The first cut brings a summary of the slowest head, and a backward's chunks take longer.
-  const int summary = ranges > 1 ? 0 : flow == Flow::forward ? 40 : 12;
+  const int summary = problem.schedule.cuts_documents() ? 0 : flow == Flow::forward ? 40 : 12;
   const std::int64_t chains = std::int64_t{ranges} * panes_of(problem);
   const std::int64_t waiting = chains + panes_of(problem) - resident;
   const int turns = problem.schedule.slots / ranges;
-  if (problem.schedule.uncut || waiting <= 0 || waiting > most_waiting(resident)) return false;
+  if (waiting <= 0 || waiting > most_waiting(resident)) return false;
   if (quantum_of(problem.schedule.slots / (ranges + 1)) == 0) return false;
   return turns * (resident - chains) / resident > summary + quantum_of(turns);
 }
@@ -100,8 +114,12 @@ bool gains_from_turns(const Problem& problem, Flow flow, int ranges, int residen
 Problem with_ranges(const DeltaRuleProblem& source, Flow flow, bool yield = true) {
   Problem problem = device_problem(source);
   const int resident = resident_blocks(problem, source, flow);
-  const int ranges = choose_ranges(problem, panes_of(problem), resident);
-  problem.schedule.set_ranges(ranges + (yield && gains_from_turns(problem, flow, ranges, resident) ? 1 : 0));
+  int ranges = choose_ranges(problem, panes_of(problem), resident);
+  if (ranges == 1 && flow == Flow::backward) ranges = ranges_of_short_backward(problem, resident);
+  set_ranges(problem, source, ranges);
+  if (yield && !source.batch_invariant && gains_from_turns(problem, flow, resident)) {
+    set_ranges(problem, source, ranges + 1);
+  }
   return problem;
 }
 
@@ -175,7 +193,7 @@ struct Pass {
     if (source.decay_per_channel) source.g = repacker.input(source.g);
     grad_output = token_tensor(repacker.input(source_grad_output));
     problem = with_ranges(source, flow, !prefills);
-    if (!prefills) cuts = plan_fixed_cuts(problem, problem.schedule.ranges / 2, arena);
+    if (!prefills && source.batch_invariant) cuts = plan_fixed_cuts(problem, problem.schedule.ranges / 2, arena);
     parts = summary_parts(problem, source);
   }
 
