@@ -111,7 +111,8 @@ template <template <class, int> class Rule>
 void launch_backward(const BackwardArguments& arguments, void* stream) {
   const Problem& problem = arguments.problem;
   choose_arriving_lanes(stream);
-  const bool follows_fold = problem.schedule.cuts_documents();
+  // Blocks that start beside the fold land wherever there is room, and gangs then take up to 3% longer.
+  const bool follows_fold = problem.schedule.cuts_documents() && arguments.gang == 1;
   const int64_t blocks = int64_t{problem.schedule.ranges} * panes_of(problem) + arguments.preemption.spare_blocks();
   const auto launch_as = [&]<class Instance>(std::type_identity<Instance>) {
     using Memory = typename Instance::Memory;
