@@ -114,9 +114,11 @@ def delta_rule_parts(device: str) -> Results:
 
 
 def delta_rule_fades(device: str) -> Results:
-    """Ranges long enough that a summary ends early, with one producer and with two."""
+    """Ranges long enough that a summary ends early, with one producer and with two. Only the backward is cut."""
     for shape in (Shape("gdn", (900,), 3, 48), Shape("kda", (900,), 48, 48, 64, 64)):
-        yield from differentiated(implementations.ours(shape, device), make_inputs(shape, device=device))
+        inputs = make_inputs(shape, device=device)
+        yield from differentiated(implementations.ours(shape, device), inputs)
+        yield from dr.state_summary(*inputs[1:])
 
 
 def delta_rule_gains(device: str) -> Results:
