@@ -35,6 +35,7 @@ int choose_ranges(const Problem& problem, int blocks_per_range, int resident_blo
   // Times count chunks. A cut costs two more launches, and a summary that runs until the state has faded.
   constexpr int kBlockStart = 2;
   constexpr int kTypicalHorizon = 12;
+  constexpr int kLinksPerChunk = 32;  // Many heads' summaries take longer to store and to fold.
   const ChunkSchedule& schedule = problem.schedule;
   if (blocks_per_range == 0 || schedule.documents == 0) return 1;
   if (schedule.uncut) return std::clamp(kMaxWaves * resident_blocks / blocks_per_range, 1, schedule.documents);
@@ -43,7 +44,8 @@ int choose_ranges(const Problem& problem, int blocks_per_range, int resident_blo
     const std::int64_t waves = (ranges * blocks_per_range + resident_blocks - 1) / resident_blocks;
     const std::int64_t length = (schedule.slots + ranges - 1) / ranges;
     const std::int64_t summary = ranges == 1 ? 0 : kBlockStart + std::min<std::int64_t>(horizon, length);
-    return waves * (kBlockStart + length + summary) + (ranges == 1 ? 0 : kLaunches);
+    const std::int64_t links = std::min<std::int64_t>(ranges * problem.value_heads / kLinksPerChunk, kLaunches);
+    return waves * (kBlockStart + length + summary) + (ranges == 1 ? 0 : kLaunches + links);
   };
   int best = 1;
   for (int waves = 1; waves <= kMaxWaves; ++waves) {

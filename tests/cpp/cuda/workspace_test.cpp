@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include "cuda/backend.h"
+#include "cuda/delta_rule/passes.h"
 #include "machine.h"
 
 namespace deltarelay::cuda {
@@ -78,6 +79,15 @@ TEST(Workspace, OnlyKdaCutsABackwardOf512Tokens) {
   EXPECT_GT(kernels.range_summary_bytes(problem_of(true, 32, 512, 1)), 0U);
   EXPECT_EQ(kernels.range_summary_bytes(problem_of(false, 32, 512, 1)), 0U);
   emulator::set_device(before.major, before.multiprocessors);
+}
+
+TEST(Workspace, ManyHeadsCutAForwardLaterThanFew) {
+  const auto ranges = [](int heads, std::int64_t tokens) {
+    return choose_ranges(device_problem(problem_of(false, heads, tokens, 1)), heads, 132);
+  };
+  EXPECT_EQ(ranges(4, 1'024), 4);
+  EXPECT_EQ(ranges(32, 1'024), 1);
+  EXPECT_EQ(ranges(32, 2'048), 4);
 }
 
 TEST(Workspace, NoSmallerCallNeedsMoreThanTheBound) {
