@@ -114,7 +114,7 @@ def delta_rule_parts(device: str) -> Results:
 
 
 def delta_rule_fades(device: str) -> Results:
-    """Ranges long enough that a summary ends early, with one producer and with two. Only the backward is cut."""
+    """Documents long enough that a summary ends early, with one producer and with two."""
     for shape in (Shape("gdn", (900,), 3, 48), Shape("kda", (900,), 48, 48, 64, 64)):
         inputs = make_inputs(shape, device=device)
         yield from differentiated(implementations.ours(shape, device), inputs)

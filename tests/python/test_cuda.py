@@ -95,6 +95,7 @@ def test_ranges_take_whole_rows_of_a_batch_or_cut_them(rule, rows, tokens):
 @pytest.mark.parametrize("tokens", [330, 512, 770])
 @pytest.mark.parametrize("regime", ["typical", "persistent"])
 def test_a_short_backward_is_cut_where_its_forward_is_not(rule, regime, tokens):
+    """Hopper cuts KDA's at all of these lengths, and GDN's at the last."""
     case = make_case("cuda", rule, [tokens], regime, heads=(1, 2))
     assert_within_limits(case, on_every_kernel("cuda", lambda: actual(case)), expected(case))
 

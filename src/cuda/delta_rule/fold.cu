@@ -215,9 +215,9 @@ __global__ void __launch_bounds__(kAffineThreads) fold_kernel(const __grid_const
   const Summaries& summaries = arguments.summaries;
   // The longest chains start where the flow does. The first blocks start soonest, and each on its own multiprocessor.
   const int index = block_index() / strips / problem.value_heads;
-  const int last = static_cast<int>(gridDim.x) / strips / problem.value_heads - 1;
-  const int nearest =
-      part_at_cut(summaries, needed_range(summaries, summaries.flow == Flow::forward ? index : last - index));
+  const int ranges = summaries.needed_ranges(problem.schedule);
+  const bool reversed = summaries.flow == Flow::backward && index < ranges;
+  const int nearest = part_at_cut(summaries, needed_range(summaries, reversed ? ranges - 1 - index : index));
   const bool needed = is_asked_for(summaries, problem.schedule, nearest);
   if (needed || block_index() == 0) wait_for_previous_kernel();  // The fold must not end before the summaries.
   if (!needed) return;

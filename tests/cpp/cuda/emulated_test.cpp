@@ -88,9 +88,9 @@ TEST_P(RangeTest, UncutDocumentsShareRanges) {
                            .summaries = true});
 }
 
-// Rows of 200 tokens begin beside the cuts, not at them.
+// The fifth row begins a slot after a cut, which thus falls within the fourth.
 TEST_P(RangeTest, EachRangeTakesWholeRowsOfABatch) {
-  expect_both_rules_match({.lengths = std::vector<std::int64_t>(6, 200),
+  expect_both_rules_match({.lengths = std::vector<std::int64_t>(6, 210),
                            .packed = false,
                            .key_dim = 64,
                            .value_dim = 64,

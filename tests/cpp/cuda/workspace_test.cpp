@@ -48,20 +48,25 @@ void expect_bounded(const DeltaRuleKernels& kernels, bool kda, int heads, std::i
   }
 }
 
-TEST(Workspace, APrefillNeedsNoStateForEachSequence) {
-  const DeviceProperties before = device_properties(0);
-  emulator::set_device(9, 132);
+/// On an H100.
+class Workspace : public ::testing::Test {
+ protected:
+  void SetUp() override { emulator::set_device(9, 132); }
+  void TearDown() override { emulator::set_device(before_.major, before_.multiprocessors); }
+
+ private:
+  DeviceProperties before_ = device_properties(0);
+};
+
+TEST_F(Workspace, APrefillNeedsNoStateForEachSequence) {
   const auto bytes = [](std::int64_t sequences) {
     return delta_rule_kernels(KernelFamily::fastest)
         .workspace_bytes(prefill_of(problem_of(false, 32, 8'192, sequences)), 1);
   };
   EXPECT_LT(bytes(100), bytes(1) + 100 * 1024);
-  emulator::set_device(before.major, before.multiprocessors);
 }
 
-TEST(Workspace, WholeRowsOfABatchNeedNoSummaries) {
-  const DeviceProperties before = device_properties(0);
-  emulator::set_device(9, 132);
+TEST_F(Workspace, WholeRowsOfABatchNeedNoSummaries) {
   const auto bytes = [](std::int64_t rows) {
     DeltaRuleProblem problem = problem_of(false, 32, 4'000, rows);
     problem.batch = rows;
@@ -69,19 +74,22 @@ TEST(Workspace, WholeRowsOfABatchNeedNoSummaries) {
   };
   EXPECT_EQ(bytes(8), 0U);
   EXPECT_GT(bytes(7), 0U);
-  emulator::set_device(before.major, before.multiprocessors);
 }
 
-TEST(Workspace, OnlyKdaCutsABackwardOf512Tokens) {
-  const DeviceProperties before = device_properties(0);
-  emulator::set_device(9, 132);
+TEST_F(Workspace, OnlyKdaCutsABackwardOf512Tokens) {
   const DeltaRuleKernels& kernels = delta_rule_kernels(KernelFamily::fastest);
   EXPECT_GT(kernels.range_summary_bytes(problem_of(true, 32, 512, 1)), 0U);
   EXPECT_EQ(kernels.range_summary_bytes(problem_of(false, 32, 512, 1)), 0U);
-  emulator::set_device(before.major, before.multiprocessors);
 }
 
-TEST(Workspace, ManyHeadsCutAForwardLaterThanFew) {
+// A summary would look for the end of a first document.
+TEST_F(Workspace, PaddingAloneIsNotCut) {
+  const DeltaRuleKernels& kernels = delta_rule_kernels(KernelFamily::fastest);
+  EXPECT_EQ(kernels.range_summary_bytes(problem_of(false, 32, 1'024, 0)), 0U);
+  EXPECT_EQ(kernels.range_summary_bytes(problem_of(false, 96, 32'768, 0)), 0U);
+}
+
+TEST_F(Workspace, ManyHeadsCutAForwardLaterThanFew) {
   const auto ranges = [](int heads, std::int64_t tokens) {
     return choose_ranges(device_problem(problem_of(false, heads, tokens, 1)), heads, 132);
   };
@@ -90,8 +98,7 @@ TEST(Workspace, ManyHeadsCutAForwardLaterThanFew) {
   EXPECT_EQ(ranges(32, 2'048), 4);
 }
 
-TEST(Workspace, NoSmallerCallNeedsMoreThanTheBound) {
-  const DeviceProperties before = device_properties(0);
+TEST_F(Workspace, NoSmallerCallNeedsMoreThanTheBound) {
   for (const int major : {9, 8}) {
     emulator::set_device(major, 132);
     const DeltaRuleKernels& kernels = delta_rule_kernels(KernelFamily::fastest);
@@ -103,7 +110,6 @@ TEST(Workspace, NoSmallerCallNeedsMoreThanTheBound) {
       }
     }
   }
-  emulator::set_device(before.major, before.multiprocessors);
 }
 
 }  // namespace

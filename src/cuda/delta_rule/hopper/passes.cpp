@@ -92,7 +92,7 @@ int ranges_of_short_backward(const Problem& problem, int resident) {
   constexpr int kMostRanges = 8;
   const std::int64_t chunk = problem.decay_per_channel ? 4 : 2;
   const int slots = problem.schedule.slots;
-  if (problem.schedule.uncut || panes_of(problem) == 0) return 1;
+  if (problem.schedule.uncut) return 1;
   const int ranges = std::min({resident / panes_of(problem), slots / 2, kMostRanges});
   return (chunk + 1) * slots + kCut * ranges < chunk * slots * ranges ? ranges : 1;
 }
@@ -113,6 +113,7 @@ bool gains_from_turns(const Problem& problem, Flow flow, int resident) {
 /// Only chains that may `yield` take turns.
 Problem with_ranges(const DeltaRuleProblem& source, Flow flow, bool yield = true) {
   Problem problem = device_problem(source);
+  if (problem.schedule.documents == 0 || problem.value_heads == 0) return problem;
   const int resident = resident_blocks(problem, source, flow);
   int ranges = choose_ranges(problem, panes_of(problem), resident);
   if (ranges == 1 && flow == Flow::backward) ranges = ranges_of_short_backward(problem, resident);
