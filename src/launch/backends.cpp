@@ -50,15 +50,10 @@ Backend cuda_backend(const Checker& check, Argument argument) {
     check.fail(argument.name, " must be on a GPU of compute capability 8.0 or later, got ", properties.name, " (",
                properties.major, ".", properties.minor, ")");
   }
-  return {cuda::delta_rule_kernels(chosen_kernel_family(check)),
-          cuda::tensor_kernels(),
-          cuda::convolution_kernels(),
-          cuda::decode_kernels(),
-          cuda::attention_kernels(chosen_kernel_family(check)),
-          cuda::norm_kernels(),
-          cuda::logprobs_kernels(),
-          &cuda::mixer_kernels(),
-          cuda::sparse_kernels(chosen_kernel_family(check))};
+  const cuda::KernelFamily family = chosen_kernel_family(check);
+  return {cuda::delta_rule_kernels(family), cuda::tensor_kernels(),          cuda::convolution_kernels(),
+          cuda::decode_kernels(),           cuda::attention_kernels(family), cuda::norm_kernels(),
+          cuda::logprobs_kernels(),         &cuda::mixer_kernels(),          cuda::sparse_kernels(family)};
 }
 #else
 Backend cuda_backend(const Checker& check, Argument argument) {
