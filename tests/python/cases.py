@@ -52,6 +52,13 @@ def make_case(
     return case
 
 
+def as_dense_batch(case):
+    """The same call with a row for each document. They are equally long."""
+    rows = len(case.boundaries) - 1, case.boundaries[1]
+    inputs = case.inputs | {name: case.inputs[name][0].unflatten(0, rows) for name in TOKEN_INPUTS}
+    return replace(case, inputs=inputs, boundaries=None, grad_output=case.grad_output[0].unflatten(0, rows))
+
+
 def fuse_norm(case):
     for name, lengths in zip("qk", case.random(2, *case.inputs["k"].shape[:3], 1), strict=True):
         case.inputs[name] = (case.inputs[name] * (0.5 * lengths + 1).exp()).to(case.inputs[name].dtype)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from cases import DTYPES, check, make_case
+from cases import DTYPES, as_dense_batch, check, make_case
 from deltarelay._cli.workloads import REGIMES
 
 
@@ -50,11 +50,7 @@ def test_packed_documents(device, rule, dtype, states):
 
 @pytest.mark.parametrize("dtype", ["float32", "fp16"])
 def test_dense_batch(device, rule, dtype):
-    case = make_case(device, rule, [67] * 3, dtype=dtype)
-    for name in ("q", "k", "v", "g", "beta"):
-        case.inputs[name] = case.inputs[name][0].unflatten(0, (3, 67))
-    case.grad_output, case.boundaries = case.grad_output[0].unflatten(0, (3, 67)), None
-    check(case)
+    check(as_dense_batch(make_case(device, rule, [67] * 3, dtype=dtype)))
 
 
 @pytest.mark.parametrize(("g_dtype", "beta_dtype"), [("bf16", "float32"), ("fp16", "fp16")])

@@ -61,8 +61,7 @@ def test_the_recurrence_in_a_dense_batch_and_on_more_threads(device, rule):
     case = cases.make_case(device, rule, [length] * 3, "mixed", heads=(1, 1))
     case.options["batch_invariant"] = True
     single, select = alone(case, 1, TOKEN_INPUTS)
-    inputs = case.inputs | {name: case.inputs[name][0].unflatten(0, (3, -1)) for name in TOKEN_INPUTS}
-    dense = replace(case, inputs=inputs, boundaries=None, grad_output=case.grad_output[0].unflatten(0, (3, -1)))
+    dense = cases.as_dense_batch(case)
     rows = {name: x if "state" in name else x.flatten(0, 1)[None] for name, x in cases.actual(dense).items()}
     threads = torch.get_num_threads()
     torch.set_num_threads(4)  # One document is then cut into strips and segments.

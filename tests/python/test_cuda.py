@@ -5,8 +5,8 @@ import torch
 
 from cases import (
     OPS,
-    TOKEN_INPUTS,
     actual,
+    as_dense_batch,
     assert_same_bits,
     assert_within_limits,
     expected,
@@ -85,10 +85,8 @@ def test_a_chain_of_many_ranges(rule, sizes):
 @pytest.mark.parametrize(("rows", "tokens"), [(8, 700), (4, 4_200), (2, 1_000)])
 def test_ranges_take_whole_rows_of_a_batch_or_cut_them(rule, rows, tokens):
     case = make_case("cuda", rule, [tokens] * rows, "mixed", heads=(16, 32))
-    want = in_float32(case)
-    case.inputs |= {name: case.inputs[name][0].unflatten(0, (rows, tokens)) for name in TOKEN_INPUTS}
-    case.grad_output, case.boundaries = case.grad_output[0].unflatten(0, (rows, tokens)), None
-    runs = on_every_kernel("cuda", lambda: {name: x.view_as(want[name]) for name, x in actual(case).items()})
+    want, dense = in_float32(case), as_dense_batch(case)
+    runs = on_every_kernel("cuda", lambda: {name: x.view_as(want[name]) for name, x in actual(dense).items()})
     assert_within_limits(case, runs, want)
 
 
