@@ -126,7 +126,13 @@ const DeviceProperties& device_properties(int index) {
 // cudaSetDevice would replace a context of the caller's own, and going back would create one on a new thread's GPU 0.
 DeviceGuard::DeviceGuard(int device) {
   CUdevice current = 0;
-  if (driver().device_of_context(&current) == CUDA_SUCCESS && current == device) return;
+  if (driver().device_of_context(&current) == CUDA_SUCCESS) {
+    if (current == device) return;
+  } else if (cudaGetDevice(&current) == cudaSuccess && current == device) {
+    // As any launch would. Until a thread has a context its calls to CUDA are slow, PyTorch's among them.
+    check(cudaSetDevice(device), "select the device");
+    return;
+  }
   CUcontext primary = nullptr;
   check(driver().retain(&primary, device), "find the device's context");
   const CUresult status = driver().push(primary);

@@ -8,7 +8,8 @@
 
 namespace deltarelay::cuda {
 
-/// Makes a device current for a scope. A context of that device that is current already stays so.
+/// Makes a device current for a scope. A context of that device that is current already stays so. A thread that has
+/// none, and whose current device is this one, keeps the primary context.
 class DeviceGuard {
  public:
   explicit DeviceGuard(int device);

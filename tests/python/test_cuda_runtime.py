@@ -47,13 +47,13 @@ def test_a_call_stays_in_the_callers_green_context(rule):
 
 
 @pytest.mark.gpu
-def test_a_thread_without_a_context_is_left_without_one(rule):
+def test_a_thread_without_a_context_gets_the_primary_one(rule):
     inputs = make_case("cuda", rule, [2000]).inputs
     want = OPS[rule](**inputs)[0]
     OPS[rule](**inputs)  # The allocator then has all that the next call needs, and makes no call to CUDA.
     with ThreadPoolExecutor(1) as pool:
         got, context = pool.submit(lambda: (OPS[rule](**inputs)[0], current_context())).result()
-    assert context is None
+    assert context == current_context()
     assert torch.equal(got, want)
 
 
