@@ -20,7 +20,11 @@ void import_torch();
 bool collectives_pending();
 
 /// None gives an absent view. The view lasts as long as the tensor. A collective's result is waited for.
-TensorView view_of(nb::handle tensor, const char* op, const char* name, bool may_be_pending = collectives_pending());
+TensorView view_of(nb::handle tensor, const char* op, const char* name, bool may_be_pending);
+
+inline TensorView view_of(nb::handle tensor, const char* op, const char* name) {
+  return view_of(tensor, op, name, !tensor.is_none() && collectives_pending());
+}
 
 /// What a forward on `input` saved.
 Buffer saved_buffer(nb::handle saved, const char* op, const TensorView& input);
