@@ -154,6 +154,20 @@ def test_hopper_misses_two_limits_by_little_under_a_large_state_that_never_fades
     pytest.xfail("the state is rounded to 16 bits, which costs dk and dbeta their limits")
 
 
+@pytest.mark.parametrize("regime", ["persistent", "mixed"])
+def test_gdn_loses_digits_of_dg_over_a_long_document_that_never_fades(regime):
+    """States would hide this. The bounds are 1.5 times the errors that performance.md gives."""
+    case = case_for_hopper("gdn", 32_768, regime, "bf16", 1)
+    del case.inputs["initial_state"]
+    case.grad_final_state = None
+    runs, want = on_every_kernel("cuda", lambda: actual(case)), in_float32(case)
+    for family, bound in (("fastest", 3.4e-2), ("general", 6e-2)):
+        assert_within_limits(case, {family: runs[family]}, want, bounds={"dg": bound})
+    with pytest.raises(AssertionError, match="relative errors"):
+        assert_within_limits(case, runs, want)
+    pytest.xfail("the state's gradient grows with the document, and its rounding costs dg its limit")
+
+
 @pytest.mark.large
 @pytest.mark.parametrize("key_heads", [32, 16])
 def test_a_document_that_starts_past_2_to_the_31_elements(key_heads):
