@@ -34,10 +34,10 @@ inline constexpr double kBytesPerSecond = 5.0 * 32'768 * 8'192 * kTokenBytes / 0
 // Four layers of Qwen3.5-9B, with `low_memory` and Liger.
 /// A token has 12.62 GFLOP of products, which take 2,320 ms at 131,072 tokens.
 inline constexpr double kFlopPerSecond = 131'072 * 12.62e9 / 2.320;
-/// Of the step's 23,743 ms at 524,288 tokens, what these rates give the products, attention, the mixers and the loss
-/// leaves 1,577. A token's products have 178,368 outputs, and 161,984 again when they are repeated. A backward counts
+/// Of the step's 23,434 ms at 524,288 tokens, what these rates give the products, attention, the mixers and the loss
+/// leaves 1,268. A token's products have 178,368 outputs, and 161,984 again when they are repeated. A backward counts
 /// as two forwards.
-inline constexpr PassSeconds kElementwisePerOutput = PassSeconds{1, 2} * (1.577 / 524'288 / (3 * 178'368 + 161'984));
+inline constexpr PassSeconds kElementwisePerOutput = PassSeconds{1, 2} * (1.268 / 524'288 / (3 * 178'368 + 161'984));
 
 /// Of the pairs that a mask shows, for one head. Beyond those, each query of a segment costs as much as some more
 /// keys: the numbers with which `long-128` and `windowed` (0.461 / 2.24) have one rate.

@@ -54,7 +54,6 @@ ROWS = {
     "32 layers, 442,368 tokens, LoRA, offloading": (lambda: step(qwen(), [442368], frozen=True).seconds, 0.15),
     "4 layers, 131,072 tokens, without Liger": (lambda: step(FOUR_LAYERS, [131072]).seconds, 0.1),
 }
-MISSES = {"4 layers, 131,072 tokens, without Liger": "the prediction takes the norms and the activation to be fused"}
 
 
 @pytest.mark.parametrize("name", ROWS)
@@ -67,9 +66,7 @@ def test_a_prediction_is_near_its_measurement_and_the_page_gives_the_error(name)
     milliseconds = 1e3 * predict()
     assert (predicted, error) == (pytest.approx(milliseconds, rel=0.005), round(100 * (milliseconds / measured - 1)))
     assert (row[0] == "yes") == (tolerance == SETS_A_RATE)
-    assert (milliseconds == pytest.approx(measured, rel=tolerance)) == (name not in MISSES)
-    if name in MISSES:
-        pytest.xfail(MISSES[name])
+    assert milliseconds == pytest.approx(measured, rel=tolerance)
 
 
 @pytest.mark.parametrize(
